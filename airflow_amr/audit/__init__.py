@@ -1,0 +1,1 @@
+"""Scan, sample, replay and judge: the trusted side's check of one attempt."""

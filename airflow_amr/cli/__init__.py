@@ -1,0 +1,1 @@
+"""The amr command. Nothing here imports Airflow."""

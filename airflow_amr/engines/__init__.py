@@ -1,0 +1,1 @@
+"""Engines run a wave, avoid named workers, and say who ran what."""

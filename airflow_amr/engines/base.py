@@ -1,0 +1,62 @@
+"""What the loop asks of an engine."""
+
+from typing import Protocol
+
+from airflow_amr.model.job import Order
+from airflow_amr.model.value import Value
+
+
+class Wave(Value):
+    id: str
+    """Unique and lower-case. It is in the ledger before the engine sees it, so a retry can find the wave again."""
+    orders: tuple[Order, ...]
+    avoid: frozenset[str] = frozenset()
+    name: str = ""
+    properties: dict[str, str] = {}
+    """The request's Hadoop properties, such as queue and memory."""
+
+
+class Ended(Value):
+    """The master's record of one attempt. Neither the worker's name nor the digest comes from the work folder."""
+
+    attempt: str
+    worker: str
+    receipt: str | None
+    """The digest of the receipt, which is stored under that name in the order's folder. None if the attempt was lost."""
+    reason: str = ""
+    """Why it was lost."""
+    started: float | None = None
+    ended: float | None = None
+    """Seconds since the epoch."""
+
+
+class WaveStatus(Value):
+    ended: tuple[Ended, ...]
+    """Every attempt that has ended so far."""
+    done: bool
+    """Nothing more will end. Attempts that have not are lost, for `reason`."""
+    reason: str = ""
+
+
+class Engine(Protocol):
+    """Methods raise OutageError when the master cannot be reached, and UsageError when it refuses the job."""
+
+    poll_seconds: float
+
+    def workers(self) -> frozenset[str] | None:
+        """The workers that can take tasks now, or None if the engine makes new ones as it needs them."""
+
+    def identity(self) -> str | None:
+        """The storage user that workers act as, or None if it is this process's own."""
+
+    def submit(self, wave: Wave) -> None:
+        """Start the wave and return without waiting for it."""
+
+    def attach(self, wave: Wave) -> bool:
+        """Follow a wave that an earlier process submitted. False if the engine has no trace of it."""
+
+    def poll(self, wave: Wave) -> WaveStatus:
+        """Say, without blocking for long, what has ended."""
+
+    def kill(self, wave_id: str) -> None:
+        """End the wave if it is live, whoever submitted it."""

@@ -1,0 +1,1 @@
+"""The hook that opens a slice from an Airflow connection."""

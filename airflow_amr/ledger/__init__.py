@@ -1,0 +1,1 @@
+"""The slice's SQL record of jobs, receipts, verdicts, workers and datasets."""

@@ -1,0 +1,1 @@
+"""Values only: nothing here does I/O."""

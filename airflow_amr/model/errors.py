@@ -1,0 +1,37 @@
+"""Errors, sorted by what the reader should do about them."""
+
+
+class AmrError(Exception):
+    """The message names the cause and the next step, and holds no records."""
+
+
+class UsageError(AmrError):
+    """The job, its input or the settings are mistaken. Trying again will not help."""
+
+
+class ProgramError(AmrError):
+    """The user's program failed."""
+
+
+class AuditError(AmrError):
+    """The audit did not pass, so nothing was published."""
+
+
+class OutageError(AmrError):
+    """Storage, the ledger or the cluster let us down. Nobody is blamed, and trying again may help."""
+
+
+class InputChangedError(AmrError):
+    """An input file is no longer the one that was planned."""
+
+
+class DamagedError(AmrError):
+    """A stored file is missing or does not match its digest. Anyone could have done that."""
+
+    def __init__(self, message: str, url: str = "") -> None:
+        super().__init__(message)
+        self.url = url
+
+
+class MalformedError(AmrError):
+    """Bytes that match their digest break the format's rules, so their writer is at fault."""

@@ -1,0 +1,87 @@
+"""A submitted job and the orders that its tasks are given."""
+
+from airflow_amr.model.drill import Drill
+from airflow_amr.model.recipe import Recipe
+from airflow_amr.model.value import Blob, Stage, Value
+
+
+class InputFile(Value):
+    url: str
+    size: int
+    modified: str
+    """Whatever the file system says changes when the file does."""
+    dataset: str = ""
+    """The digest of the published dataset that holds this file, if one does."""
+
+
+class Split(Value):
+    """The part of a file that one map task reads, in its format's ids (bytes for text)."""
+
+    file: InputFile
+    start: int
+    length: int
+
+
+class Job(Value):
+    """What every task of a job shares. Workers read it, so it holds no credential and nothing about the audit."""
+
+    id: str
+    recipe: Recipe
+    bundle: Blob
+    """The snapshot of the programs and side files."""
+    work: str
+    """The URL of the job's work folder."""
+    seed: int
+    capture: bool
+    variables: dict[str, str]
+    """Hash seeds, locale and time zone. The recipe's variables win over these."""
+    drill: Drill | None = None
+
+
+class Segment(Value):
+    """A range of a file in a work folder: one partition of a map's output, or a whole file."""
+
+    url: str
+    offset: int
+    blob: Blob
+
+
+class Order(Value):
+    """What one attempt has to do. A map has a split; a reduce has a segment from each map, in map order."""
+
+    job: Job
+    task: str
+    """`m-00012` or `r-00003`."""
+    number: int
+    """The attempt's number within its task, from 0."""
+    split: Split | None = None
+    segments: tuple[Segment, ...] = ()
+
+    @property
+    def attempt(self) -> str:
+        return attempt_name(self.task, self.number)
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return self.job.recipe.map_stages if self.split else ("reduce",)
+
+    @property
+    def folder(self) -> str:
+        """Where the attempt stores its files, each named by its digest."""
+        return f"{self.job.work}/{self.attempt}"
+
+
+def task_name(stage: Stage, index: int) -> str:
+    return f"{'r' if stage == 'reduce' else 'm'}-{index:05d}"
+
+
+def task_index(task: str) -> int:
+    return int(task[2:])
+
+
+def task_stage(task: str) -> Stage:
+    return "reduce" if task.startswith("r") else "map"
+
+
+def attempt_name(task: str, number: int) -> str:
+    return f"{task}.{number}"

@@ -1,0 +1,103 @@
+"""What a job computes, and the request that asks for it."""
+
+from typing import Literal
+
+from airflow_amr.model.value import Stage, Value
+
+
+class Program(Value):
+    """A command that reads lines and prints lines."""
+
+    argv: tuple[str, ...] = ()
+    """Empty for the identity, which needs no process."""
+    input_separator: bytes = b"\t"
+    output_separator: bytes = b"\t"
+    key_fields: int = 1
+    """A printed line's key ends at this many output separators. With 0 the whole line is the key."""
+
+
+class KeyField(Value):
+    """One `-kF.C,F.C` range of a key, counted from 1. An end of 0 is open."""
+
+    first_field: int = 1
+    first_byte: int = 1
+    last_field: int = 0
+    last_byte: int = 0
+    numeric: bool = False
+    reverse: bool = False
+
+
+class KeyRules(Value):
+    """How keys are partitioned, ordered and grouped."""
+
+    partitioner: Literal["hash", "key-field"] = "hash"
+    separator: bytes = b"\t"
+    partition_by: tuple[KeyField, ...] = ()
+    sort_by: tuple[KeyField, ...] = ()
+    group_fields: int = 0
+    """The reducer's unit is a run of keys that share this many leading fields. With 0 it is the whole key."""
+
+
+class Format(Value):
+    """A record format by its registered name, with options that only it reads."""
+
+    name: str = "text"
+    options: dict[str, str] = {}
+
+
+class Recipe(Value):
+    mapper: Program
+    combiner: Program | None = None
+    reducer: Program = Program()
+    reducers: int = 1
+    """With 0 the job is map-only."""
+    keys: KeyRules = KeyRules()
+    input_format: Format = Format()
+    output_format: Format = Format()
+    part_separator: bytes = b"\t"
+    """Joins key and value in part files."""
+    lazy_output: bool = False
+    variables: dict[str, str] = {}
+    """Job properties spelt as environment variables, then `-cmdenv`."""
+    timeout_seconds: float = 600
+    """A program that neither reads nor writes for this long is killed. With 0 it never is."""
+    max_attempts: int = 4
+    nonzero_exit_fails: bool = True
+    early_exit_fails: bool = True
+    reporter_prefix: bytes = b"reporter:"
+    sort_bytes: int = 400 << 20
+    """The memory that a task's sort or merge may take before it spills."""
+
+    def program(self, stage: Stage) -> Program:
+        return {"map": self.mapper, "combine": self.combiner or Program(), "reduce": self.reducer}[stage]
+
+    @property
+    def map_stages(self) -> tuple[Stage, ...]:
+        return ("map", "combine") if self.combiner and self.reducers else ("map",)
+
+    @property
+    def last_stage(self) -> Stage:
+        return "reduce" if self.reducers else "map"
+
+
+class SideFile(Value):
+    """A file or folder that appears as `link` in a program's working directory."""
+
+    url: str
+    link: str
+    unpack: bool = False
+    content: bytes | None = None
+    """Set for a file that is generated rather than read from `url`."""
+
+
+class Request(Value):
+    """A job as its author asked for it, before any file has been looked at."""
+
+    recipe: Recipe
+    inputs: tuple[str, ...]
+    output: str
+    name: str = ""
+    side_files: tuple[SideFile, ...] = ()
+    properties: dict[str, str] = {}
+    """Every `-D`, under its current name."""
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""From a Hadoop Streaming command line to a list of tasks."""

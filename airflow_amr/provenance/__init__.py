@@ -1,0 +1,1 @@
+"""Which input records made which output records."""

@@ -1,0 +1,1 @@
+"""Runs a stage again, confined and under limits."""

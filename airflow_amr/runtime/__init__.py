@@ -1,0 +1,1 @@
+"""What a worker runs. Replays go through it too."""

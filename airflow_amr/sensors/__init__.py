@@ -1,0 +1,1 @@
+"""Sensors that wait for audited datasets."""

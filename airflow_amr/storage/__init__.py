@@ -1,0 +1,1 @@
+"""File systems, record formats, digests and signatures."""
