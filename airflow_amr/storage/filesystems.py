@@ -1,20 +1,32 @@
 """Files by URL. A local file's URL is its absolute path."""
 
+import getpass
 import os
 from collections.abc import Mapping
+from functools import cache
 from typing import IO, Any
+from urllib.parse import urlsplit
 
 import fsspec
 from fsspec import AbstractFileSystem
 
 from airflow_amr.model.errors import UsageError
 
+_HDFS_SCHEMES = ("hdfs", "viewfs", "webhdfs", "swebhdfs")
+
 _options_by_scheme: dict[str, dict[str, Any]] = {}
 
 
 def configure(options_by_scheme: Mapping[str, Mapping[str, Any]]) -> None:
-    """Give this process the options, such as credentials, that file systems are opened with. They are never stored."""
-    _options_by_scheme.update({scheme: dict(options) for scheme, options in options_by_scheme.items()})
+    """Give this process the options, such as credentials, that file systems are opened with. They are never stored.
+
+    `hdfs` takes the arguments of `RpcHdfs`. `webhdfs` takes those of `WebHdfs`, and `serves`: the `hdfs://host:port`
+    whose URLs this process reaches through those endpoints. Any other scheme takes fsspec's options.
+    """
+    for scheme, options in options_by_scheme.items():
+        if _options_by_scheme.get(scheme) != options:
+            _options_by_scheme[scheme] = dict(options)
+            _connect_hdfs.cache_clear()
 
 
 def scheme_of(url: str) -> str:
@@ -25,6 +37,15 @@ def is_local(url: str) -> bool:
     return scheme_of(url) == "file"
 
 
+def split_origin(url: str) -> tuple[str, str]:
+    """`scheme://authority` and the path. Our URLs escape nothing, so `%`, `?` and `#` are ordinary characters."""
+    if is_local(url):
+        return "", url
+    scheme, _, rest = url.partition("://")
+    authority, _, path = rest.partition("/")
+    return f"{scheme}://{authority}", os.path.normpath("/" + path.lstrip("/"))
+
+
 def resolve(location: str, base: str) -> str:
     """The one URL of a path or URL, taking a relative path from the folder `base`."""
     if location.startswith("file:/"):
@@ -33,20 +54,72 @@ def resolve(location: str, base: str) -> str:
         return os.path.normpath(location)
     if "://" not in location:
         return resolve(f"{base}/{location}", base)
-    scheme, _, rest = location.partition("://")
-    authority, _, path = rest.partition("/")
-    return f"{scheme}://{authority}{os.path.normpath('/' + path)}"
+    origin, path = split_origin(location)
+    if origin == "hdfs://" and scheme_of(base) == "hdfs":
+        origin = split_origin(base)[0]
+    return origin + path
 
 
 def locate(url: str) -> tuple[AbstractFileSystem, str]:
     """The file system that holds `url`, and the path within it."""
     if is_local(url):
         return fsspec.filesystem("file"), url
+    if scheme_of(url) in _HDFS_SCHEMES:
+        origin, path = split_origin(url)
+        return _connect_hdfs(origin, os.getpid()), path
     try:
         filesystem, path = fsspec.url_to_fs(url, **_options_by_scheme.get(scheme_of(url), {}))
     except (ImportError, ValueError) as error:
         raise UsageError(f"Cannot open {url}: {error}") from error
     return filesystem, path
+
+
+@cache
+def _connect_hdfs(origin: str, process: int) -> AbstractFileSystem:
+    """One client for each file system and process, since a forked child cannot use its parent's."""
+    scheme, _, authority = origin.partition("://")
+    web = dict(_options_by_scheme.get("webhdfs", {}))
+    serves = web.pop("serves", None)
+    if origin != serves and not scheme.endswith("webhdfs"):
+        from airflow_amr.storage.hdfs_rpc import RpcHdfs
+
+        return RpcHdfs(origin, **_options_by_scheme.get("hdfs", {}))
+
+    from airflow_amr.storage.hdfs_web import WebHdfs
+
+    if origin != serves and authority not in [urlsplit(endpoint).netloc for endpoint in web.get("endpoints", ())]:
+        # Credentials go only to the servers that they were given for.
+        web = {"endpoints": [f"{'https' if scheme == 'swebhdfs' else 'http'}://{authority}"]}
+    return WebHdfs(**web | {"user": web.get("user") or login_user()})
+
+
+def login_user() -> str:
+    """Who Hadoop's clients say that they are, where there is no Kerberos."""
+    return os.environ.get("HADOOP_USER_NAME") or getpass.getuser()
+
+
+def acting_user(url: str) -> str:
+    """The user who owns what this process writes at `url`. On HDFS, it must be allowed to write there."""
+    filesystem, path = locate(url)
+    return str(filesystem.acting_user(path)) if scheme_of(url) in _HDFS_SCHEMES else getpass.getuser()
+
+
+def share_folder(url: str, user: str) -> None:
+    """Make a folder in which `user` and this process may both do anything, and that nobody else may enter."""
+    if scheme_of(url) not in _HDFS_SCHEMES:
+        raise UsageError(f"Workers act as {user}, so they can share a folder only on HDFS. Move {url} there.")
+    make_folder(url, 0o700)
+    filesystem, path = locate(url)
+    users = sorted({user, acting_user(url)})
+    entries = [(scope, "user", name, "rwx") for scope in ("access", "default") for name in users]
+    try:
+        filesystem.add_acl(path, entries)
+    except OSError as error:
+        if "dfs.namenode.acls.enabled" in str(error):
+            raise UsageError(
+                f"Sharing {url} with {user} needs ACLs. Set dfs.namenode.acls.enabled, or publish as {user}."
+            ) from error
+        raise
 
 
 def open_read(url: str) -> IO[bytes]:
