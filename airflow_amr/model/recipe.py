@@ -4,6 +4,9 @@ from typing import Literal
 
 from airflow_amr.model.value import Stage, Value
 
+OWN_PYTHON = "amr:python"
+"""As a command, the runtime's own interpreter, which can import this package."""
+
 
 class Program(Value):
     """A command that reads lines and prints lines."""
@@ -30,12 +33,14 @@ class KeyField(Value):
 class KeyRules(Value):
     """How keys are partitioned, ordered and grouped."""
 
-    partitioner: Literal["hash", "key-field"] = "hash"
+    partitioner: Literal["hash", "key-field", "offset"] = "hash"
+    """`offset` is the hash of Java's LongWritable, which the identity mapper's keys are."""
     separator: bytes = b"\t"
     partition_by: tuple[KeyField, ...] = ()
     sort_by: tuple[KeyField, ...] = ()
     group_fields: int = 0
     """The reducer's unit is a run of keys that share this many leading fields. With 0 it is the whole key."""
+    group_separator: bytes = b"\t"
 
 
 class Format(Value):

@@ -1,0 +1,107 @@
+"""The one parser of Hadoop Streaming commands, for the command line and the operators alike."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from airflow_amr.model.errors import UsageError
+from airflow_amr.model.recipe import Recipe, Request
+from airflow_amr.planning.key_rules import key_rules
+from airflow_amr.planning.options import Options
+from airflow_amr.planning.properties import Properties, as_variables, property_warnings, read_properties
+from airflow_amr.planning.side_files import side_files
+from airflow_amr.planning.stages import Stages
+from airflow_amr.planning.words import shell_words, without_launcher
+from airflow_amr.storage.filesystems import is_local, resolve
+from airflow_amr.storage.formats import input_format, output_format
+
+MAX_REDUCERS = 100_000
+_WITHOUT_EFFECT = ("libjars", "mapdebug", "reducedebug", "tokenCacheFile", "additionalconfspec")
+_JAVA_PROPERTIES = ("mapreduce.input.pathFilter.class", "stream.recordreader.class")
+
+
+def parse(args: str | Sequence[str], *, files_base: str, data_base: str) -> Request:
+    """Relative side files are taken from the folder `files_base`, and relative data paths from `data_base`."""
+    words = shell_words(args) if isinstance(args, str) else list(args)
+    if any("\0" in word for word in words):
+        raise UsageError("The command holds a NUL character, which no program can be given. Remove it.")
+    options = Options(without_launcher(words))
+    properties = read_properties(options, files_base)
+    _refuse_java(options, properties)
+    warnings = [*property_warnings(properties)]
+    warnings += [
+        f"-{name} has no effect, because no Java runs in a task." for name in _WITHOUT_EFFECT if name in options
+    ]
+
+    default_system = options.one("fs") or options.one("dfs") or properties.get("fs.defaultFS", "")
+    paths = [path for listed in options.all("input") for path in _split_paths(listed)]
+    inputs = tuple(_data_url(path, default_system, data_base) for path in paths)
+    if not inputs or not options.one("output"):
+        raise UsageError(f"The job has no {'-output' if inputs else '-input'}. Give a path after that option.")
+    output = _data_url(options.one("output") or "", default_system, data_base)
+
+    files = side_files(options, properties, files_base, data_base)
+    stages = Stages(options, properties, {file.link for file in files})
+    if stages.reducers > MAX_REDUCERS:
+        raise UsageError(f"The job asks for {stages.reducers:,} reducers. Ask for at most {MAX_REDUCERS:,}.")
+    implied = {
+        "mapreduce.job.reduces": str(stages.reducers),
+        "mapreduce.input.fileinputformat.inputdir": ",".join(map(_as_hadoop_url, inputs)),
+        "mapreduce.output.fileoutputformat.outputdir": _as_hadoop_url(output),
+    }
+    recipe = Recipe(
+        mapper=stages.mapper(),
+        combiner=stages.combiner(),
+        reducer=stages.reducer(),
+        reducers=stages.reducers,
+        keys=key_rules(options.one("partitioner"), properties, stages.keys_are_offsets, warnings),
+        input_format=stages.input_format(),
+        output_format=stages.output_format(),
+        part_separator=stages.part_separator,
+        lazy_output="lazyOutput" in options,
+        variables=as_variables(Properties(properties | implied)) | options.pairs("cmdenv"),
+        timeout_seconds=properties.number("mapreduce.task.timeout", 600_000) / 1000,
+        max_attempts=max(properties.number(f"mapreduce.{stage}.maxattempts", 4, 1) for stage in ("map", "reduce")),
+        nonzero_exit_fails=properties.flag("stream.non.zero.exit.is.failure", True),
+        early_exit_fails=properties.number("stream.minRecWrittenToEnableSkip_", 1) > 0,
+        reporter_prefix=os.fsencode(properties.get("stream.stderr.reporter.prefix", "reporter:")),
+    )
+    # Loading a format refuses a name that nobody registered.
+    input_format(recipe.input_format)
+    output_format(recipe.output_format)
+    name = properties.get("mapreduce.job.name", "")
+    return Request(recipe, inputs, output, name, files, dict(properties), tuple(warnings))
+
+
+def _refuse_java(options: Options, properties: Properties) -> None:
+    named = {"-inputreader": options.one("inputreader")} | {name: properties.get(name) for name in _JAVA_PROPERTIES}
+    for place, value in named.items():
+        if value:
+            raise UsageError(
+                f"{place} names the Java class {value.partition(',')[0]}, which is not supported, because no Java "
+                "runs in a task. Choose files with a glob, and cut records with textinputformat.record.delimiter."
+            )
+
+
+def _split_paths(listed: str) -> Iterator[str]:
+    """Commas separate paths, except within a glob's braces or after a backslash."""
+    path, depth = "", 0
+    for piece in re.findall(r"\\.|.", listed + ",", re.DOTALL):
+        depth = max(depth + (piece == "{") - (piece == "}"), 0)
+        if piece != "," or depth:
+            path += piece
+        elif path:
+            yield path
+            path = ""
+    if path:
+        yield path[:-1]
+
+
+def _data_url(path: str, default_system: str, data_base: str) -> str:
+    if path.startswith("/") and "://" in default_system:
+        path = default_system.removesuffix("/") + path
+    return resolve(path, data_base)
+
+
+def _as_hadoop_url(url: str) -> str:
+    return f"file:{url}" if is_local(url) else url

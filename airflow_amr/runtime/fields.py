@@ -1,0 +1,43 @@
+"""Finding and cutting out parts of byte strings, in bulk. Positions count from the start of `bytes_of(array)`."""
+
+import numpy as np
+
+from airflow_amr.storage.lines import Binaries, Ints, binaries, bytes_of, offsets_of, take
+
+
+class Separators:
+    """Every place where `separator` begins within an element, overlapping ones included."""
+
+    def __init__(self, array: Binaries, separator: bytes) -> None:
+        data, offsets = np.frombuffer(bytes_of(array), np.uint8), offsets_of(array)
+        found = np.flatnonzero(data[: max(len(data) - len(separator) + 1, 0)] == separator[0])
+        for index, code in enumerate(separator[1:], 1):
+            found = found[data[found + index] == code]
+        self.starts, self.ends = offsets[:-1], offsets[1:]
+        self._width = len(separator)
+        self._found = np.append(found, len(data))
+        self._first = np.searchsorted(found, self.starts)
+
+    def nth(self, count: int) -> Ints:
+        """Where each element's `count`th separator begins, or its end if it has fewer."""
+        return self._within(self._first + (count - 1))
+
+    def nth_apart(self, count: int) -> Ints:
+        """Like `nth`, not counting a separator that overlaps the one before."""
+        if self._width == 1:
+            return self.nth(count)
+        positions = self.nth(1)
+        for _ in range(count - 1):
+            positions = self._within(np.searchsorted(self._found, positions + self._width))
+        return positions
+
+    def _within(self, indices: Ints) -> Ints:
+        positions = self._found.take(indices, mode="clip")
+        return np.where(positions + self._width <= self.ends, positions, self.ends)
+
+
+def cut_out(array: Binaries, starts: Ints, ends: Ints) -> Binaries:
+    """One range from within each element."""
+    bounds = np.zeros(2 * len(array) + 1, np.int64)
+    bounds[1::2], bounds[2::2] = starts, ends
+    return take(binaries(bounds, bytes_of(array)), np.arange(1, len(bounds), 2))

@@ -1,0 +1,49 @@
+"""What a record format must provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, NamedTuple
+
+from airflow_amr.model.job import InputFile, Split
+from airflow_amr.model.recipe import Format
+from airflow_amr.storage.lines import Ints, Lines
+
+BATCH_BYTES = 1 << 21
+
+
+class Records(NamedTuple):
+    """A batch that is never empty: each record's id in its file, and exactly the bytes that a mapper is fed for it."""
+
+    ids: Ints
+    lines: Lines
+
+
+class InputFormat(ABC):
+    def __init__(self, options: Mapping[str, str]) -> None:
+        self.options = options
+
+    @abstractmethod
+    def splits(self, file: InputFile, split_size: int) -> list[Split]:
+        """Divide a file among map tasks. Raises UsageError for a file that is plainly in another format."""
+
+    @abstractmethod
+    def read(self, split: Split, resume_at: int | None = None, batch_bytes: int = BATCH_BYTES) -> Iterator[Records]:
+        """The split's records in order of id, from the one whose id is `resume_at` if that is given."""
+
+    def text_of(self, lines: Lines) -> Lines:
+        """The records as a person sees them in the file, without what the format adds for the mapper."""
+        return lines
+
+
+class OutputFormat(ABC):
+    suffix: str = ""
+    """Ends the name of each part file."""
+    reader: Format
+    """The input format that reads a part file back."""
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        self.options = options
+
+    @abstractmethod
+    def write(self, batches: Iterable[Lines], stream: IO[bytes]) -> Iterator[Records]:
+        """Write one part file, yielding each batch with the ids that `reader` will give it. `stream` stays open."""

@@ -1,0 +1,135 @@
+"""Hadoop's TextInputFormat, KeyValueTextInputFormat, NLineInputFormat and TextOutputFormat."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_amr.model.errors import UsageError
+from airflow_amr.model.job import InputFile, Split
+from airflow_amr.model.recipe import Format
+from airflow_amr.storage.formats.base import BATCH_BYTES, InputFormat, OutputFormat, Records
+from airflow_amr.storage.formats.codecs import CODECS, codec_of, read_chunks
+from airflow_amr.storage.formats.delimited import read_split
+from airflow_amr.storage.lines import Lines, bytes_of, join, offsets_of, to_arrow
+
+_LAST_SPLIT_SLACK = 1.1
+_NOT_LINES = {
+    rb"\xff\xfe|\xfe\xff|\0\0\xfe\xff|(?:[\t-~]\0){8}|(?:\0[\t-~]){8}": (
+        "is UTF-16 or UTF-32 text, which cannot be cut into lines as bytes. "
+        "Save it as UTF-8, for example with `iconv -f UTF-16 -t UTF-8`."
+    ),
+    rb"\x1f\x8b\x08": "holds gzip data that its name does not announce. Give it a .gz for each time it was compressed.",
+    rb"PK\x03\x04": "is a zip archive or a spreadsheet, not text. Unpack it, or save it as text.",
+    rb"SEQ\x06": "is a SequenceFile, which is not supported. Turn it into text with `hadoop fs -text`.",
+    rb"PAR1\x15": "is a Parquet file, not text. Add `-inputformat parquet`.",
+}
+
+
+class TextInput(InputFormat):
+    """Options: `delimiter`, `max_line_bytes`, `keep_bom`, and `key_separator` to feed each line's offset before it."""
+
+    def splits(self, file: InputFile, split_size: int) -> list[Split]:
+        _refuse_unless_lines(file)
+        if codec_of(file.url):
+            return [Split(file, 0, file.size)]
+        splits, start = [], 0
+        while (file.size - start) / split_size > _LAST_SPLIT_SLACK:
+            splits.append(Split(file, start, split_size))
+            start += split_size
+        return [*splits, Split(file, start, file.size - start)]
+
+    def read(self, split: Split, resume_at: int | None = None, batch_bytes: int = BATCH_BYTES) -> Iterator[Records]:
+        max_bytes, keep_bom = int(self.options.get("max_line_bytes", 0)), "keep_bom" in self.options
+        for records in read_split(split, resume_at, batch_bytes, self._bytes("delimiter"), max_bytes, keep_bom):
+            yield Records(records.ids, self._for_mapper(records))
+
+    def text_of(self, lines: Lines) -> Lines:
+        separator = self._bytes("key_separator")
+        return pc.replace_substring_regex(lines, rb"\A[0-9]+" + re.escape(separator), b"") if separator else lines
+
+    def _for_mapper(self, records: Records) -> Lines:
+        if separator := self._bytes("key_separator"):
+            offsets = to_arrow(records.ids).cast(pa.large_string()).cast(pa.large_binary())
+            return join(offsets, separator, records.lines)
+        return records.lines
+
+    def _bytes(self, option: str) -> bytes:
+        return os.fsencode(self.options.get(option, ""))
+
+
+class KeyValueInput(TextInput):
+    """A line is cut at the first byte of `cut_at`, and joined by `key_separator`. Without that, the value is fed."""
+
+    def text_of(self, lines: Lines) -> Lines:
+        separator = self._bytes("key_separator")
+        return pc.replace_substring(lines, separator, self._cut_at, max_replacements=1) if separator else lines
+
+    def _for_mapper(self, records: Records) -> Lines:
+        lines, separator = records.lines, self._bytes("key_separator")
+        is_cut = pc.match_substring(lines, self._cut_at)
+        if not pc.all(is_cut).as_py():
+            lines = pc.if_else(is_cut, lines, pc.binary_replace_slice(lines, -1, -1, self._cut_at))
+        if not separator:
+            return pc.replace_substring_regex(lines, rb"(?s)\A.*?\x%02x" % self._cut_at[0], b"", max_replacements=1)
+        if separator == self._cut_at:
+            return lines
+        return pc.replace_substring(lines, self._cut_at, separator, max_replacements=1)
+
+    @property
+    def _cut_at(self) -> bytes:
+        # Hadoop keeps the low byte of the first character.
+        return bytes([ord(self.options.get("cut_at", "\t")[0]) & 0xFF])
+
+
+class NLineInput(TextInput):
+    """One split for every `lines_per_split` lines."""
+
+    def splits(self, file: InputFile, split_size: int) -> list[Split]:
+        if codec_of(file.url):
+            raise UsageError(f"NLineInputFormat cannot split {file.url}, which is compressed. Decompress it first.")
+        _refuse_unless_lines(file)
+        batches = [records.ids for records in TextInput({}).read(Split(file, 0, file.size))]
+        if not batches:
+            return []
+        starts = np.concatenate(batches)[:: int(self.options.get("lines_per_split", 1))]
+        # A split owns the line that begins just after it ends, so each boundary is one byte before a line.
+        bounds = [0, *(np.append(starts[1:], file.size) - 1).tolist()]
+        if bounds[1] == 0 and len(bounds) > 2:
+            # After a blank first line, the second split would also start at 0, and would read that line again.
+            del bounds[1]
+        return [Split(file, start, end - start) for start, end in itertools.pairwise(bounds)]
+
+
+class TextOutput(OutputFormat):
+    """Option: `codec`."""
+
+    reader = Format("text", {"keep_bom": "true"})
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        super().__init__(options)
+        self._codec = CODECS[options["codec"]] if "codec" in options else None
+        self.suffix = self._codec.suffix if self._codec else ""
+
+    def write(self, batches: Iterable[Lines], stream: IO[bytes]) -> Iterator[Records]:
+        compressor = self._codec.compressor() if self._codec else None
+        position = 0
+        for lines in filter(len, batches):
+            data = bytes_of(lines)
+            stream.write(compressor.compress(data) if compressor else data)
+            yield Records(offsets_of(lines)[:-1] + position, lines)
+            position += len(data)
+        if compressor:
+            stream.write(compressor.flush())
+
+
+def _refuse_unless_lines(file: InputFile) -> None:
+    head = next(read_chunks(file.url, 0, 16), b"")
+    for pattern, problem in _NOT_LINES.items():
+        if re.match(pattern, head):
+            raise UsageError(f"{file.url} {problem}")
