@@ -1,0 +1,1 @@
+"""Waves as streaming jobs on YARN. Nodes import this package too, so it imports nothing itself."""

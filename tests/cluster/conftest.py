@@ -1,0 +1,3 @@
+from tools.cluster.fixtures import cluster, hdfs_folder
+
+__all__ = ["cluster", "hdfs_folder"]

@@ -1,0 +1,134 @@
+"""Every function of `filesystems`, on a real HDFS, by each way of reaching it."""
+
+import random
+import secrets
+import socket
+
+import pytest
+
+from airflow_amr.storage import filesystems as fs
+
+pytestmark = pytest.mark.cluster
+
+RPC, WEB = "hdfs://localhost:8020", "http://localhost:9870"
+AWKWARD = ["a b", "100%", "%41", "a+b", "[ab]*", "{a,b}", "why?", "#1", "a;b", "k=v&x", "é"]
+
+
+@pytest.fixture(autouse=True)
+def forget_options():
+    yield
+    fs.configure({"webhdfs": {}})
+
+
+@pytest.fixture
+def dead_port():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield unused.getsockname()[1]
+
+
+@pytest.fixture(params=["hdfs", "webhdfs", "hdfs through webhdfs"])
+def folder(request, hdfs_folder):
+    url = f"{hdfs_folder}/{secrets.token_hex(4)}"
+    fs.make_folder(url)
+    if request.param == "hdfs through webhdfs":
+        act_as(fs.login_user())
+    return url.replace(RPC, "webhdfs://localhost:9870") if request.param == "webhdfs" else url
+
+
+def act_as(user):
+    fs.configure({"webhdfs": {"endpoints": [WEB], "serves": RPC, "user": user}})
+
+
+def write(url, data=b"x"):
+    with fs.open_write(url) as file:
+        file.write(data)
+
+
+def read(url):
+    with fs.open_read(url) as file:
+        return file.read()
+
+
+def info(url):
+    filesystem, path = fs.locate(url)
+    return filesystem.info(path)
+
+
+def test_names_are_never_patterns_or_urls(folder, hdfs_folder):
+    for name in ["a", *AWKWARD]:
+        write(f"{folder}/in/{name}", name.encode())
+    assert fs.list_names(RPC + fs.split_origin(folder)[1] + "/in") == sorted(["a", *AWKWARD])
+    for name in AWKWARD:
+        fs.rename(f"{folder}/in/{name}", f"{folder}/{name}")
+        assert read(f"{folder}/{name}") == name.encode()
+    assert fs.list_names(folder) == sorted(["in", *AWKWARD])
+    for name in AWKWARD:
+        fs.remove(f"{folder}/in/{name}")
+        fs.remove(f"{folder}/{name}")
+    assert (fs.list_names(folder), fs.list_names(f"{folder}/in")) == (["in"], ["a"])
+
+
+def test_ranges_read_back_as_written(folder):
+    chance = random.Random(1)
+    data = chance.randbytes(3_000_000)
+    with fs.open_write(f"{folder}/big") as file:
+        file.write(data[:10])
+        file.write(memoryview(data)[10:])
+        assert file.tell() == len(data)
+    write(f"{folder}/empty", b"")
+    assert (read(f"{folder}/big"), read(f"{folder}/empty")) == (data, b"")
+    assert info(f"{folder}/big")["block_size"] == 128 << 20
+    with fs.open_read(f"{folder}/big") as file:
+        for start in [0, len(data) - 1, len(data), len(data) + 5, *chance.sample(range(len(data)), 5)]:
+            file.seek(start)
+            assert file.read(400_000) == data[start : start + 400_000]
+
+
+def test_rename_replaces_a_file_and_never_merges_folders(folder):
+    for name in ("old/part", "new/part", "a", "b"):
+        write(f"{folder}/{name}", name.encode())
+    fs.rename(f"{folder}/a", f"{folder}/b")
+    with pytest.raises(OSError):
+        fs.rename(f"{folder}/new", f"{folder}/old")
+    with pytest.raises(FileNotFoundError):
+        fs.rename(f"{folder}/a", f"{folder}/c")
+    fs.rename(f"{folder}/new", f"{folder}/newer")
+    assert [read(f"{folder}/{name}") for name in ("b", "old/part", "newer/part")] == [b"a", b"old/part", b"new/part"]
+
+
+def test_missing_files_and_modes(folder):
+    assert (fs.exists(f"{folder}/no"), fs.list_names(f"{folder}/no")) == (False, [])
+    with pytest.raises(FileNotFoundError):
+        read(f"{folder}/no")
+    with pytest.raises(IsADirectoryError):
+        read(folder)
+    fs.make_folder(f"{folder}/a/private", 0o700)
+    assert [info(f"{folder}/{name}")["mode"] for name in ("a", "a/private")] == [0o755, 0o700]
+    assert fs.acting_user(f"{folder}/not/yet") == fs.login_user()
+    assert fs.list_names(folder) == ["a"]
+
+
+def test_a_shared_folder_admits_its_two_users_only(folder):
+    fs.share_folder(f"{folder}/work", "worker")
+    work = RPC + fs.split_origin(folder)[1] + "/work"
+    act_as("worker")
+    assert fs.acting_user(work) == "worker"
+    write(f"{work}/attempt/file")
+    with pytest.raises(PermissionError):
+        write(fs.resolve("../output", work))
+    act_as("stranger")
+    with pytest.raises(PermissionError):
+        read(f"{work}/attempt/file")
+
+
+@pytest.mark.parametrize("scheme", ["hdfs", "webhdfs"])
+def test_an_outage_is_not_a_missing_file(cluster, scheme, dead_port):
+    with pytest.raises(OSError, match=str(dead_port)) as caught:
+        fs.exists(f"{scheme}://localhost:{dead_port}/a")
+    assert not isinstance(caught.value, FileNotFoundError)
+
+
+def test_webhdfs_moves_on_to_the_next_namenode(hdfs_folder, dead_port):
+    fs.configure({"webhdfs": {"endpoints": [f"http://localhost:{dead_port}", WEB], "serves": RPC}})
+    assert fs.exists(hdfs_folder)
