@@ -1,7 +1,7 @@
 """The snapshot of a job's programs and side files, and the checks that they can run."""
 
-import contextlib
 import io
+import itertools
 import posixpath
 import shutil
 import stat
@@ -29,7 +29,7 @@ def write_bundle(request: Request, stream: IO[bytes]) -> None:
     with tarfile.open(fileobj=stream, mode="w|", format=tarfile.PAX_FORMAT) as bundle:
         for file in sorted(request.side_files, key=lambda file: file.link):
             try:
-                for member, content in _members(file):
+                for member, content in _refusing_escapes(file, _members(file)):
                     bundle.addfile(member, content)
             except (FileNotFoundError, PermissionError) as error:
                 raise UsageError(f"Cannot read the side file {file.url}: {error}. Check its path.") from error
@@ -147,7 +147,7 @@ def _zip_members(file: SideFile, stream: IO[bytes]) -> Iterator[Member]:
 
 
 def _tar_members(file: SideFile, stream: IO[bytes]) -> Iterator[Member]:
-    with contextlib.closing(tarfile.open(fileobj=stream)) as archive:  # noqa: SIM115
+    with tarfile.open(fileobj=stream) as archive:
         for member in archive:
             name = _inside(file, member.name)
             if member.isdir():
@@ -161,10 +161,20 @@ def _tar_members(file: SideFile, stream: IO[bytes]) -> Iterator[Member]:
 
 
 def _inside(file: SideFile, name: str) -> str:
-    path = posixpath.normpath(f"{file.link}/{name}")
-    if path.partition("/")[0] != file.link:
-        raise UsageError(f"The archive {file.url} holds {name}, which lies outside its folder. Build it again.")
-    return path
+    return posixpath.normpath(f"{file.link}/{name}")
+
+
+def _refusing_escapes(file: SideFile, members: Iterator[Member]) -> Iterator[Member]:
+    """A link may point anywhere, as a virtualenv's do, but unpacking must never write through one."""
+    links: set[str] = set()
+    for member, content in members:
+        for name in (member.name, member.linkname) if member.islnk() else (member.name,):
+            parts = name.split("/")
+            if parts[0] != file.link or not links.isdisjoint(itertools.accumulate(parts, "{}/{}".format)):
+                raise UsageError(f"The archive {file.url} holds {name}, which lies outside its folder. Build it again.")
+        if member.issym():
+            links.add(member.name)
+        yield member, content
 
 
 def _entry(name: str, kind: bytes = tarfile.REGTYPE, *, size: int = 0, target: str = "") -> tarfile.TarInfo:

@@ -1,8 +1,11 @@
-"""Finding and cutting out parts of byte strings, in bulk. Positions count from the start of `bytes_of(array)`."""
+"""Finding, cutting out and joining parts of byte strings. Positions count from the start of `bytes_of(array)`."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from airflow_amr.storage.lines import Binaries, Ints, binaries, bytes_of, offsets_of, take
+from airflow_amr.storage.lines import Binaries, Ints, binaries, bytes_of, offsets_of, scalar, take, to_arrow
 
 
 class Separators:
@@ -41,3 +44,16 @@ def cut_out(array: Binaries, starts: Ints, ends: Ints) -> Binaries:
     bounds = np.zeros(2 * len(array) + 1, np.int64)
     bounds[1::2], bounds[2::2] = starts, ends
     return take(binaries(bounds, bytes_of(array)), np.arange(1, len(bounds), 2))
+
+
+def concatenate(*columns: Binaries | bytes, separator: bytes = b"") -> Binaries:
+    parts = (scalar(column) if isinstance(column, bytes) else column for column in columns)
+    return pc.binary_join_element_wise(*parts, scalar(separator))
+
+
+def select(mask: NDArray[np.bool_], chosen: Binaries | pa.Scalar, otherwise: Binaries | pa.Scalar) -> Binaries:
+    return pc.if_else(to_arrow(mask.view(np.uint8)).cast(pa.bool_()), chosen, otherwise)
+
+
+def sizes_of(array: Binaries) -> Ints:
+    return np.diff(offsets_of(array))

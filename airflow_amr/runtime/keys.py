@@ -1,31 +1,17 @@
 """Hadoop's partitioners and comparators, over whole arrays of keys."""
 
-import re
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from airflow_amr.model.recipe import KeyField, KeyRules
-from airflow_amr.runtime.fields import Separators, cut_out
+from airflow_amr.runtime.fields import Separators, concatenate, cut_out, select, sizes_of
 from airflow_amr.runtime.java_hash import Hashes, extend_hashes
-from airflow_amr.storage.lines import (
-    LF,
-    Binaries,
-    Ints,
-    binaries,
-    bytes_of,
-    offsets_of,
-    scalar,
-    split_at_lf,
-    to_arrow,
-    to_numpy,
-)
+from airflow_amr.runtime.java_text import as_valid_utf8, decode_lines
+from airflow_amr.storage.lines import LF, Binaries, Ints, binaries, bytes_of, offsets_of, to_numpy
 
 _NUMBER = r"\A(?P<sign>-?)0*(?P<whole>[0-9]*)(?:\.(?P<fraction>[0-9]*[1-9]))?"
-# Java replaces an encoded surrogate with one U+FFFD, and Python with one for each byte.
-_SURROGATE = re.compile(rb"\xed[\xa0-\xbf][\x80-\xbf]?")
 
 
 def partition_of(keys: Binaries, rules: KeyRules, reducers: int) -> Ints:
@@ -53,9 +39,9 @@ def sort_keys(keys: Binaries, rules: KeyRules) -> Binaries:
         starts, ends, is_present = _locate(field, separators, len(rules.separator))
         text = cut_out(keys, starts, ends)
         # No encoding is a prefix of another, so they can be joined, and inverting one reverses its order.
-        column = _concatenate(_fixed_width(is_present), _encode_number(text) if field.numeric else _encode_bytes(text))
+        column = concatenate(_fixed_width(is_present), _encode_number(text) if field.numeric else _encode_bytes(text))
         columns.append(_invert(column) if field.reverse else column)
-    return _concatenate(*columns)
+    return concatenate(*columns)
 
 
 def group_keys(keys: Binaries, rules: KeyRules) -> Binaries:
@@ -91,16 +77,8 @@ def _signed(keys: Binaries) -> NDArray[np.int8]:
     return np.frombuffer(bytes_of(keys), np.int8)
 
 
-def _as_java_text(keys: Binaries) -> str:
-    """The keys, each followed by LF, as Java decodes them."""
-    lines = bytes_of(_concatenate(keys, scalar(b"\n")))
-    return _SURROGATE.sub(b"\xff", lines).decode(errors="replace")
-
-
 def _hash_fields(keys: Binaries, rules: KeyRules) -> Hashes:
-    if _signed(keys).min(initial=0) < 0:
-        lines = split_at_lf(_as_java_text(keys).encode())
-        keys = cut_out(lines, offsets_of(lines)[:-1], offsets_of(lines)[1:] - 1)
+    keys = as_valid_utf8(keys)
     separators = Separators(keys, rules.separator)
     hashes = np.zeros(len(keys), np.uint32)
     for field in rules.partition_by:
@@ -110,7 +88,7 @@ def _hash_fields(keys: Binaries, rules: KeyRules) -> Hashes:
 
 
 def _hash_as_strings(keys: Binaries) -> Hashes:
-    units = np.frombuffer(_as_java_text(keys).encode("utf-16-le"), "<u2")
+    units = np.frombuffer(decode_lines(keys).encode("utf-16-le"), "<u2")
     ends = np.flatnonzero(units == LF)
     return extend_hashes(np.zeros(len(keys), np.uint32), units, np.append(0, ends[:-1] + 1), ends)
 
@@ -118,19 +96,18 @@ def _hash_as_strings(keys: Binaries) -> Hashes:
 def _encode_bytes(text: Binaries) -> Binaries:
     if not _signed(text).all():
         text = pc.replace_substring(text, b"\0", b"\0\xff")
-    return _concatenate(text, scalar(b"\0\0"))
+    return concatenate(text, b"\0\0")
 
 
 def _encode_number(text: Binaries) -> Binaries:
     """Exact for any number of digits. As for `sort -n`, text that starts with no number counts as 0."""
     sign, whole, fraction = pc.extract_regex(text, _NUMBER).flatten()
-    signs, digits, decimals = (np.diff(offsets_of(part)) for part in (sign, whole, fraction))
+    signs, digits, decimals = map(sizes_of, (sign, whole, fraction))
     is_negative = (signs > 0) & (digits + decimals > 0)
-    magnitude = _concatenate(_fixed_width(digits.astype(">u4")), whole, fraction, scalar(b"\0"))
+    magnitude = concatenate(_fixed_width(digits.astype(">u4")), whole, fraction, b"\0")
     if is_negative.any():
-        mask = to_arrow(is_negative.view(np.uint8)).cast(pa.bool_())
-        magnitude = pc.if_else(mask, _invert(magnitude), magnitude)
-    return _concatenate(_fixed_width(~is_negative), magnitude)
+        magnitude = select(is_negative, _invert(magnitude), magnitude)
+    return concatenate(_fixed_width(~is_negative), magnitude)
 
 
 def _fixed_width(numbers: NDArray[np.generic]) -> Binaries:
@@ -139,7 +116,3 @@ def _fixed_width(numbers: NDArray[np.generic]) -> Binaries:
 
 def _invert(array: Binaries) -> Binaries:
     return binaries(offsets_of(array), ~_signed(array))
-
-
-def _concatenate(*columns: Binaries | pa.Scalar) -> Binaries:
-    return pc.binary_join_element_wise(*columns, scalar(b""))

@@ -3,7 +3,8 @@
 import bz2
 import zlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import IO, NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -33,19 +34,40 @@ class _ZstdFrames:
         return self.compress(b"") if self._is_empty else b""
 
 
+def _read_with_arrow(name: str, stream: IO[bytes], chunk_bytes: int) -> Iterator[bytes]:
+    content = pa.CompressedInputStream(stream, name)
+    return iter(lambda: content.read(chunk_bytes), b"")
+
+
+def _read_bzip2(stream: IO[bytes], chunk_bytes: int) -> Iterator[bytes]:
+    """Arrow's reader fails on an empty member, and Python's takes a damaged one for the end of the file."""
+    data = b""
+    while data := data or stream.read(1 << 16):
+        member = bz2.BZ2Decompressor()
+        while not member.eof:
+            if member.needs_input and not (data := data or stream.read(1 << 16)):
+                raise OSError("Truncated compressed stream")
+            chunk, data = member.decompress(data, chunk_bytes), b""
+            if chunk:
+                yield chunk
+        data = member.unused_data
+
+
 class Codec(NamedTuple):
     suffix: str
-    arrow_name: str
+    read: Callable[[IO[bytes], int], Iterator[bytes]]
     compressor: Callable[[], Compressor]
 
 
 CODECS = {
-    "gzip": Codec(".gz", "gzip", lambda: zlib.compressobj(wbits=31)),
+    "gzip": Codec(".gz", partial(_read_with_arrow, "gzip"), lambda: zlib.compressobj(wbits=31)),
     # Arrow's gzip reader takes the zlib wrapper too.
-    "deflate": Codec(".deflate", "gzip", zlib.compressobj),
-    "bzip2": Codec(".bz2", "bz2", bz2.BZ2Compressor),
-    "zstd": Codec(".zst", "zstd", _ZstdFrames),
+    "deflate": Codec(".deflate", partial(_read_with_arrow, "gzip"), zlib.compressobj),
+    "bzip2": Codec(".bz2", _read_bzip2, bz2.BZ2Compressor),
+    "zstd": Codec(".zst", partial(_read_with_arrow, "zstd"), _ZstdFrames),
 }
+# These libraries report bad data as OSError, as a file system reports an outage.
+_BAD_DATA = ("truncated", "zlib", "zstd", "invalid data stream")
 _UNSUPPORTED_SUFFIXES = (".snappy", ".lz4", ".lzo", ".lzo_deflate")
 
 
@@ -67,12 +89,12 @@ def read_chunks(url: str, start: int, chunk_bytes: int) -> Iterator[bytes]:
             yield from iter(lambda: stream.read(chunk_bytes), b"")
             return
         try:
-            content = pa.CompressedInputStream(stream, codec.arrow_name)
-            while start and (skipped := content.read_buffer(min(start, 1 << 22)).size):
-                start -= skipped
-            yield from iter(lambda: content.read(chunk_bytes), b"")
+            for chunk in codec.read(stream, max(chunk_bytes, min(start, 1 << 18))):
+                if start < len(chunk):
+                    yield chunk[start:]
+                start = max(start - len(chunk), 0)
         except OSError as error:
-            if not str(error).lower().startswith(("truncated", "zlib", "bz2", "zstd")):
+            if not str(error).lower().startswith(_BAD_DATA):
                 raise
             raise UsageError(
                 f"{url} is truncated, damaged or not a {codec.suffix} file ({str(error).strip()}). "
