@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 Info = dict[str, Any]
 
 _ERRORS: dict[str, type[OSError]] = {
+    "Path is not a file": IsADirectoryError,
     "AccessControlException": PermissionError,
     "AuthorizationException": PermissionError,
     "SecurityException": PermissionError,
@@ -85,10 +86,10 @@ def describe(path: str, is_folder: bool, size: int, modified: int, block_size: i
     }
 
 
-def remote_error(url: str, message: str) -> OSError:
+def remote_error(url: str, message: str, otherwise: type[OSError] = OSError) -> OSError:
     """The Python error for a message that names a Java exception. The Java stack trace is left out."""
     summary = message.partition("\n\tat ")[0].partition("\\n\\tat ")[0]
-    return next((kind for name, kind in _ERRORS.items() if name in summary), OSError)(f"{url}: {summary}")
+    return next((kind for name, kind in _ERRORS.items() if name in summary), otherwise)(f"{url}: {summary}")
 
 
 def open_ranges(size: int, fetch: Callable[[int, int], bytes]) -> IO[bytes]:

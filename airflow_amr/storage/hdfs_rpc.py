@@ -12,6 +12,9 @@ from airflow_amr.storage.hdfs_base import Hdfs, Info, describe, open_ranges, rem
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
+# Half a minute of retries outlasts a failover. Hadoop's default would say nothing of a dead NameNode for three.
+_PATIENCE = {"dfs.client.failover.sleep.max.millis": "2000"}
+
 
 class RpcHdfs(Hdfs):
     """Acts as HADOOP_USER_NAME, the login user, or the holder of this process's Kerberos ticket or Hadoop token."""
@@ -22,7 +25,7 @@ class RpcHdfs(Hdfs):
         super().__init__()
         self._origin = origin
         with _as_os_error(origin):
-            self._client = Client(origin, config, config_dir or None)
+            self._client = Client(origin, _PATIENCE | (config or {}), config_dir or None)
 
     def info(self, path: str, **_: Any) -> Info:
         with _as_os_error(self._origin + path):
@@ -113,4 +116,4 @@ def _as_os_error(url: str) -> Iterator[None]:
     except (RuntimeError, ValueError, NotImplementedError) as error:
         raise remote_error(url, str(error)) from error
     except OSError as error:
-        raise type(error)(f"{url}: {error}") from error
+        raise remote_error(url, str(error), type(error)) from error

@@ -17,7 +17,7 @@ AWKWARD = ["a b", "100%", "%41", "a+b", "[ab]*", "{a,b}", "why?", "#1", "a;b", "
 @pytest.fixture(autouse=True)
 def forget_options():
     yield
-    fs.configure({"webhdfs": {}})
+    fs.configure({"hdfs": {}, "webhdfs": {}})
 
 
 @pytest.fixture
@@ -124,6 +124,7 @@ def test_a_shared_folder_admits_its_two_users_only(folder):
 
 @pytest.mark.parametrize("scheme", ["hdfs", "webhdfs"])
 def test_an_outage_is_not_a_missing_file(cluster, scheme, dead_port):
+    fs.configure({"hdfs": {"config": {"dfs.client.failover.max.attempts": "1"}}})
     with pytest.raises(OSError, match=str(dead_port)) as caught:
         fs.exists(f"{scheme}://localhost:{dead_port}/a")
     assert not isinstance(caught.value, FileNotFoundError)

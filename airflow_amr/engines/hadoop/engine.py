@@ -1,0 +1,102 @@
+"""The Hadoop engine. Each wave is a map-only streaming job whose mapper is the runtime."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from airflow_amr.engines.base import Wave, WaveStatus
+from airflow_amr.engines.hadoop import client, conf
+from airflow_amr.engines.hadoop.batch import Batch, count_containers, share_out
+from airflow_amr.engines.hadoop.follower import Follower, no_host_left
+from airflow_amr.engines.hadoop.properties import (
+    chosen_properties,
+    container_mb,
+    eligible_nodes,
+    tag_of,
+    wave_properties,
+)
+from airflow_amr.engines.hadoop.shipping import ship
+from airflow_amr.engines.hadoop.yarn import Yarn
+from airflow_amr.model.cluster import ClusterSettings
+from airflow_amr.model.errors import OutageError, UsageError
+from airflow_amr.storage import filesystems
+
+log = logging.getLogger(__name__)
+
+_HDFS_CLIENT = ("dfs.", "fs.viewfs.", "hadoop.security.authentication", "hadoop.rpc.protection")
+
+
+class HadoopEngine:
+    poll_seconds = 0.3
+
+    def __init__(self, settings: ClusterSettings, root: str, scratch: Path) -> None:
+        if filesystems.is_local(root):
+            raise UsageError(f"The slice's root {root} is on this machine, where nodes cannot reach it. Use HDFS.")
+        self._settings, self._root, self._scratch = settings, root, scratch
+        self._site = conf.load(settings)
+        self._yarn = Yarn(self._site, settings.user or filesystems.login_user(), settings.ca_bundle)
+        self._followers: dict[str, Follower] = {}
+
+    def workers(self) -> frozenset[str]:
+        hosts = frozenset(node.host for node in self._yarn.nodes())
+        if not hosts:
+            raise OutageError("No host is left for this job: the cluster has no running NodeManager.")
+        return hosts
+
+    def identity(self) -> str:
+        if self._settings.user:
+            return self._settings.user
+        if conf.uses_kerberos(self._site):
+            # Only the NameNode knows the ticket's user, and this process submits with the same ticket.
+            return filesystems.acting_user(self._root)
+        return filesystems.login_user()
+
+    def submit(self, wave: Wave) -> None:
+        chosen = chosen_properties(wave, self._settings.properties)
+        nodes = eligible_nodes(self._yarn.nodes(), wave, self._site | chosen)
+        if not nodes:
+            raise OutageError(no_host_left(wave, set()))
+        memory_mb = container_mb(wave, chosen, self._site, nodes)
+        containers = count_containers(wave.orders, room=sum(node.memory_mb // memory_mb for node in nodes))
+        hdfs = {name: value for name, value in (self._site | chosen).items() if name.startswith(_HDFS_CLIENT)}
+        batches = [Batch(tuple(orders), self._settings.node_key, hdfs) for orders in share_out(wave.orders, containers)]
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._scratch) as name:
+            folder = Path(name)
+            # In a file, since a command line is limited, and visible to every user of this machine.
+            conf.write_properties(folder / "wave.xml", wave_properties(wave, chosen, self._site, nodes, memory_mb))
+            try:
+                arguments = ship(wave, batches, self._settings, self._root, folder)
+            except PermissionError as error:
+                raise UsageError(f"Cannot store the runtime in the slice's root: {error}") from error
+            except OSError as error:
+                raise OutageError(f"Cannot store the runtime in the slice's root: {error}") from error
+            client.submit_streaming(self._settings, ["-conf", "wave.xml", *arguments], folder)
+        if not self.attach(wave):
+            raise UsageError(
+                "Hadoop took the job, but YARN has no trace of it. "
+                f"Set mapreduce.framework.name to yarn in {conf.conf_dir(self._settings)}."
+            )
+
+    def attach(self, wave: Wave) -> bool:
+        applications = self._yarn.applications(tag_of(wave.id))
+        if applications:
+            log.info("A wave of %d tasks is %s.", len(wave.orders), applications[-1].id)
+        return bool(applications)
+
+    def poll(self, wave: Wave) -> WaveStatus:
+        if wave.id not in self._followers:
+            properties = self._site | chosen_properties(wave, self._settings.properties)
+            self._followers[wave.id] = Follower(wave, self._yarn, properties, lambda: self.kill(wave.id))
+        return self._followers[wave.id].poll()
+
+    def kill(self, wave_id: str) -> None:
+        if wave_id in self._followers and self._followers[wave_id].done:
+            return  # Its master may still be writing the history that a later process would attach to.
+        for application in self._yarn.applications(tag_of(wave_id)):
+            if application.is_live:
+                log.info("Killing %s.", application.id)
+                try:
+                    self._yarn.kill(application)
+                except UsageError:  # Many clusters take only questions over HTTP.
+                    client.kill_job(self._settings, application.job, Path(tempfile.gettempdir()))

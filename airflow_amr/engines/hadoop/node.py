@@ -1,0 +1,75 @@
+"""What a container runs: each order of its batch. `node.sh` turns what this prints into the attempt's status."""
+
+import os
+import tempfile
+import threading
+import time
+import traceback
+import zipfile
+from pathlib import Path
+
+import msgspec
+
+from airflow_amr.engines.hadoop.batch import BATCHES_FILE, MAX_REASON_CHARACTERS, Batch, Outcome, write_report
+from airflow_amr.runtime.task import run_task
+from airflow_amr.storage import filesystems
+from airflow_amr.storage.signing import SigningKey
+
+_HEARTBEAT_SECONDS = 2
+
+
+class _Heartbeat(threading.Thread):
+    """Keeps Hadoop from timing out a task that is busy sorting or storing.
+
+    The runtime times the user's programs itself. If it is silent for twice as long as they may be, it is stuck, so the
+    beats stop and Hadoop ends the attempt.
+    """
+
+    def __init__(self, timeout_seconds: float) -> None:
+        super().__init__(daemon=True)
+        self.status = "starting"
+        self._patience = 2 * max(timeout_seconds, 600) if timeout_seconds else float("inf")
+        self._progressed = time.monotonic()
+        self._finished = threading.Event()
+
+    def progress(self) -> None:
+        self._progressed = time.monotonic()
+
+    def run(self) -> None:
+        while not self._finished.wait(_HEARTBEAT_SECONDS):
+            if time.monotonic() - self._progressed < self._patience:
+                _report(self.status)
+
+    def finish(self, status: str) -> None:
+        self._finished.set()
+        self.join()
+        _report(status)
+
+
+def _report(status: str) -> None:
+    os.write(1, b"reporter:status:" + status.encode() + b"\n")
+
+
+def main() -> None:
+    with zipfile.ZipFile(BATCHES_FILE) as batches:
+        batch = msgspec.json.decode(batches.read(os.environ["mapreduce_task_partition"]), type=Batch)  # noqa: SIM112
+    worker = os.environ["NM_HOST"]
+    # Without Kerberos a container runs as the NodeManager's own user, and has to say whose job it is.
+    os.environ["HADOOP_USER_NAME"] = os.environ["mapreduce_job_user_name"]  # noqa: SIM112
+    filesystems.configure({"hdfs": {"config": batch.hdfs}})
+    key_file = Path(batch.node_key.replace("{host}", worker))
+    key = SigningKey.load(key_file) if batch.node_key and key_file.exists() else None
+    scratch = Path(tempfile.mkdtemp(prefix="amr-", dir=Path.cwd()))
+
+    heartbeat = _Heartbeat(batch.orders[0].job.recipe.timeout_seconds)
+    heartbeat.start()
+    outcomes = []
+    for number, order in enumerate(batch.orders, start=1):
+        heartbeat.status = f"running {order.attempt} ({number} of {len(batch.orders)}) on {worker}"
+        heartbeat.progress()
+        try:
+            outcomes.append(Outcome(receipt=run_task(order, worker, scratch, key, heartbeat.progress)))
+        except Exception:
+            traceback.print_exc()
+            outcomes.append(Outcome(reason=traceback.format_exc()[-MAX_REASON_CHARACTERS:]))
+    heartbeat.finish(write_report(outcomes))

@@ -1,0 +1,18 @@
+# The mapper of every wave. Its argument is the node's Python.
+cat >/dev/null
+
+# Hadoop has no list of hosts for one job to avoid, but it stops using a host on which a task has failed.
+if grep -qxF -- "$NM_HOST" barred; then
+  echo "$NM_HOST is barred from this job." >&2
+  exit 1
+fi
+
+# Run as a folder, the pack needs no PYTHONPATH, which users' programs would inherit.
+"$1" -s "$PWD/pack" >&2 2>node.log
+code=$?
+sed 's/^/amr: /' node.log >&2
+
+# Only a task that succeeds gets its last status to the master, so this is how a node says what went wrong.
+if [ $code -ne 0 ]; then
+  echo "reporter:status:$1 ended with code $code on $NM_HOST: $(tail -c 1500 node.log | tr '\r\n' '  ')" >&2
+fi

@@ -1,0 +1,156 @@
+"""The pack: the runtime and its libraries as one archive, so that nodes need nothing but Python."""
+
+import io
+import platform
+import py_compile
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterable, Iterator
+from functools import cache
+from importlib import metadata, util
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+import msgspec
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import airflow_amr
+from airflow_amr.model.errors import UsageError
+from airflow_amr.model.value import Value, value_digest
+
+_LIBRARIES = "cloudpickle cryptography fsspec hdfs-native msgspec numpy psutil pyarrow requests"
+_OWN_FILES = (
+    "__init__.py",
+    "model/**/*",
+    "storage/**/*",
+    "runtime/**/*",
+    "engines/__init__.py",
+    "engines/hadoop/__init__.py",
+    "engines/hadoop/batch.py",
+    "engines/hadoop/node.py",
+)
+_UNUSED_FOLDERS = {"..", "__pycache__", "tests", "include", "f2py", "distutils", "_pyinstaller", "licenses"}
+_UNUSED_SUFFIXES = {".pyi", ".pyx", ".pxd", ".pxi", ".h", ".cc", ".a"}
+_LABEL_FILE = "amr-pack.json"
+_MAIN = """\
+import sys
+
+found = "python%d.%d" % sys.version_info[:2]
+if found != "{python}":
+    sys.exit("The pack is for {python}, and this is %s. Set the slice's python, or its pack." % found)
+
+from airflow_amr.engines.hadoop.node import main
+
+main()
+"""
+
+
+class Label(Value):
+    """The first file of a pack."""
+
+    version: int
+    python: str
+    """The command of the Python version that the libraries were built for, such as `python3.11`."""
+    platform: str
+    runtime: str
+    """The digest of our own files. Nodes must run the runtime that the auditor replays with."""
+    libraries: dict[str, str]
+    """The digest of each library's list of files and their hashes."""
+
+    @property
+    def digest(self) -> str:
+        return value_digest(self)
+
+
+@cache
+def own_label(include: tuple[str, ...] = ()) -> Label:
+    """The label of the pack that this process would build, without building it."""
+    runtime = value_digest({name: path.read_bytes() for name, path in _own_files()})
+    libraries = {
+        name: value_digest(library.read_text("RECORD") or library.version)
+        for name, library in sorted(_with_requirements([*_LIBRARIES.split(), *include]).items())
+    }
+    python = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    return Label(1, python, f"{sys.platform}-{platform.machine()}", runtime, libraries)
+
+
+def read_label(path: Path) -> Label:
+    """The label of a pack that was built elsewhere, if it fits this installation."""
+    try:
+        with tarfile.open(path, "r:") as archive:
+            label = msgspec.json.decode((archive.extractfile(_LABEL_FILE) or io.BytesIO()).read(), type=Label)
+    except (OSError, KeyError, tarfile.TarError, msgspec.DecodeError) as error:
+        raise UsageError(f"{path} is not an archive that `amr pack` built: {error}") from error
+    if label.runtime != own_label().runtime:
+        raise UsageError(f"{path} holds another version of airflow-amr than this one. Run `amr pack` again.")
+    return label
+
+
+def write_pack(target: IO[bytes], include: tuple[str, ...] = ()) -> Label:
+    """Write a tar file, uncompressed since a cluster copies faster than it inflates. `include` names more libraries."""
+    label = own_label(include)
+    files = _library_files(label.libraries) | dict(_own_files())
+    # A NodeManager without Hadoop's native library starts a `chmod` for each file, so the fewer the better.
+    sourceless = {name for name in _library_files(own_label().libraries) if name.endswith(".py")}
+    with tarfile.open(fileobj=target, mode="w|", bufsize=1 << 20) as archive:
+        _add(archive, _LABEL_FILE, msgspec.json.encode(label))
+        _add(archive, "__main__.py", _MAIN.format(python=label.python).encode())
+        for name, path in sorted(files.items()):
+            if name in sourceless:
+                _add(archive, f"{name}c", _compile(name, path))
+                continue
+            _add(archive, name, path.read_bytes())
+            if name.endswith(".py"):
+                _add(archive, util.cache_from_source(name, optimization=""), _compile(name, path))
+    return label
+
+
+def _own_files() -> Iterator[tuple[str, Path]]:
+    package = Path(airflow_amr.__file__).parent
+    for path in sorted(path for pattern in _OWN_FILES for path in package.glob(pattern)):
+        if path.is_file() and "__pycache__" not in path.parts:
+            yield path.relative_to(package.parent).as_posix(), path
+
+
+def _with_requirements(names: Iterable[str]) -> dict[str, metadata.Distribution]:
+    found: dict[str, metadata.Distribution] = {}
+    wanted = list(names)
+    while wanted:
+        name = canonicalize_name(wanted.pop())
+        # A plugin requires airflow-amr, of which nodes need only the runtime, and that requires Airflow.
+        if name in found or name == "airflow-amr":
+            continue
+        try:
+            found[name] = metadata.distribution(name)
+        except metadata.PackageNotFoundError:
+            raise UsageError(f"{name} is not installed here, so it cannot be packed.") from None
+        requirements = map(Requirement, found[name].requires or ())
+        wanted += [each.name for each in requirements if not each.marker or each.marker.evaluate({"extra": ""})]
+    return found
+
+
+def _library_files(libraries: Iterable[str]) -> dict[str, Path]:
+    files = (file for name in libraries for file in metadata.files(name) or ())
+    return {str(file): Path(file.locate()) for file in files if _is_used(file)}
+
+
+def _is_used(file: PurePosixPath) -> bool:
+    is_arrow_flight = file.parts[0] == "pyarrow" and "flight" in file.name
+    return not (_UNUSED_FOLDERS.intersection(file.parts) or file.suffix in _UNUSED_SUFFIXES or is_arrow_flight)
+
+
+def _compile(name: str, path: Path) -> bytes:
+    """Nodes unpack into a read-only folder, so without bytecode every container would compile its imports."""
+    with tempfile.TemporaryDirectory() as folder:
+        compiled = Path(folder, "compiled")
+        mode = py_compile.PycInvalidationMode.UNCHECKED_HASH
+        done = py_compile.compile(str(path), str(compiled), name, optimize=0, invalidation_mode=mode, quiet=2)
+        return compiled.read_bytes() if done else b""
+
+
+def _add(archive: tarfile.TarFile, name: str, content: bytes) -> None:
+    entry = tarfile.TarInfo(name)
+    entry.size, entry.mode = len(content), 0o755
+    archive.addfile(entry, io.BytesIO(content))

@@ -1,0 +1,121 @@
+"""The Hadoop properties of a wave's streaming job, and the nodes that can take it."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from airflow_amr.engines.base import Wave
+from airflow_amr.engines.hadoop.batch import MAX_STATUS_CHARACTERS
+from airflow_amr.engines.hadoop.yarn import Node
+from airflow_amr.model.errors import UsageError
+
+# These describe the user's computation, which is the runtime's to carry out. Applied to a wave they would break it.
+_COMPUTATION = re.compile(
+    r"""(stream|amr|textinputformat)\.
+    | mapreduce\.(input|output|partition|fieldsel|aggregate|fileoutputcommitter|framework|(map|reduce)\.output)\.
+    | mapreduce\.(task\.timeout|job\.(maps|reduces|jar|cache\..*))$
+    | mapred(uce)?\..*\.class$
+    | fs\.defaultFS$""",
+    re.VERBOSE,
+)
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
+_PER_STAGE = re.compile(
+    r"mapreduce\.(map|reduce)\.(memory\.mb|cpu\.vcores|resource\..*|node-label-expression|speculative|env.*)"
+)
+_PROGRAM_MB = 1024
+_MAX_MASTER_HOSTS = 50
+
+
+def tag_of(wave_id: str) -> str:
+    return f"amr-{wave_id}"
+
+
+def chosen_properties(wave: Wave, slice_properties: Mapping[str, str]) -> dict[str, str]:
+    """What the slice and the job ask of Hadoop. A wave's tasks are all maps to Hadoop, so reduces use those names."""
+    chosen = dict(slice_properties) | {
+        name: value
+        for name, value in wave.properties.items()
+        if not _COMPUTATION.match(name) and not _NOT_XML.search(name + value)
+    }
+    if _stage(wave) == "map":
+        return chosen
+    shared = {name: value for name, value in chosen.items() if not _PER_STAGE.fullmatch(name)}
+    matches = filter(None, map(_PER_STAGE.fullmatch, chosen))
+    return shared | {f"mapreduce.map.{match[2]}": chosen[match[0]] for match in matches if match[1] == "reduce"}
+
+
+def _stage(wave: Wave) -> str:
+    return "map" if any(order.split for order in wave.orders) else "reduce"
+
+
+def eligible_nodes(nodes: Sequence[Node], wave: Wave, properties: Mapping[str, str]) -> list[Node]:
+    """The nodes of the job's partition that are not barred. A queue's own default partition is not known here."""
+    label = properties.get("mapreduce.map.node-label-expression") or properties.get(
+        "mapreduce.job.node-label-expression", ""
+    )
+    partition = [node for node in nodes if node.label == label] or ([] if label else nodes)
+    return [node for node in partition if node.host not in wave.avoid]
+
+
+def container_mb(wave: Wave, chosen: Mapping[str, str], site: Mapping[str, str], nodes: Sequence[Node]) -> int:
+    """What was asked for, or else the site's usual container with room for the runtime's sort as well."""
+    most = min(_number(site, "yarn.scheduler.maximum-allocation-mb", 1 << 30), max(node.memory_mb for node in nodes))
+    asked = _number(chosen, "mapreduce.map.memory.mb", -1)
+    if asked > most:
+        raise UsageError(f"The job asks for containers of {asked} MB, and this cluster gives {most} MB at most.")
+    if asked > 0:
+        return asked
+    usual = max(_number(site, f"mapreduce.{_stage(wave)}.memory.mb", -1), _PROGRAM_MB)
+    return min(usual + (wave.orders[0].job.recipe.sort_bytes >> 20), most)
+
+
+def wave_properties(
+    wave: Wave, chosen: Mapping[str, str], site: Mapping[str, str], nodes: Sequence[Node], memory_mb: int
+) -> dict[str, str]:
+    known = {**site, **chosen}
+    heartbeat = "yarn.app.mapreduce.am.scheduler.heartbeat.interval-ms"
+    master_options = known.get("yarn.app.mapreduce.am.command-opts", "-Xmx1024m")
+    task_options = known.get("mapreduce.map.java.opts") or known.get("mapred.child.java.opts", "")
+    properties = {
+        **chosen,
+        heartbeat: known.get(heartbeat, "200"),
+        "yarn.app.mapreduce.am.command-opts": _quick_start(
+            master_options, known.get("yarn.app.mapreduce.am.admin-command-opts", "")
+        ),
+        "mapreduce.map.java.opts": _quick_start(task_options, known.get("mapreduce.admin.map.child.java.opts", "")),
+        "mapreduce.job.name": wave.name or tag_of(wave.id),
+        "mapreduce.job.tags": ",".join(filter(None, [tag_of(wave.id), known.get("mapreduce.job.tags")])),
+        "mapreduce.map.memory.mb": str(memory_mb),
+        "mapreduce.input.lineinputformat.linespermap": "1",
+        "mapreduce.task.max.status.length": str(MAX_STATUS_CHARACTERS),
+        # One container that cannot be run must not take the others with it.
+        "mapreduce.map.failures.maxpercent": "100",
+        # Tasks must not run beside the master, which is trusted.
+        "mapreduce.job.ubertask.enable": "false",
+        # The work folder may be gone by the time that Hadoop commits, and must stay gone.
+        "mapreduce.fileoutputcommitter.marksuccessfuljobs": "false",
+        "stream.non.zero.exit.is.failure": "true",
+    }
+    if wave.avoid:
+        roomiest = sorted(nodes, key=lambda node: -node.free_mb)[:_MAX_MASTER_HOSTS]
+        properties |= {
+            "mapreduce.job.am.strict-locality": ",".join(f"{node.rack}/{node.host}" for node in roomiest),
+            # With these, a barred host costs one attempt, which `node.sh` fails, and then gets no more.
+            "yarn.app.mapreduce.am.job.node-blacklisting.enable": "true",
+            "yarn.app.mapreduce.am.job.node-blacklisting.ignore-threshold-node-percent": "-1",
+            "mapreduce.job.maxtaskfailures.per.tracker": "1",
+            "mapreduce.map.maxattempts": str(_number(known, "mapreduce.map.maxattempts", 4) + 2 * len(wave.avoid)),
+        }
+    return properties
+
+
+def _quick_start(options: str, admin_options: str) -> str:
+    """JVM options for a process that does little but start. Naming a second garbage collector would be fatal."""
+    has_collector = re.search(r"-XX:\+Use\w+GC\b", f"{options} {admin_options}")
+    return f"-XX:TieredStopAtLevel=1 {'' if has_collector else '-XX:+UseSerialGC '}{options}".strip()
+
+
+def _number(properties: Mapping[str, str], name: str, default: int) -> int:
+    try:
+        return int(properties.get(name, default))
+    except ValueError:
+        raise UsageError(f"{name} must be a whole number, not {properties[name]!r}.") from None

@@ -1,0 +1,159 @@
+"""The REST interfaces of the ResourceManager, a job's master and the history server."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+import requests
+
+from airflow_amr.engines.hadoop import conf
+from airflow_amr.model.errors import OutageError, UsageError
+from airflow_amr.storage.hdfs_web import new_session
+
+_TIMEOUT_SECONDS = (5, 30)
+
+
+class _Reply(msgspec.Struct, rename="camel"):
+    pass
+
+
+class Node(_Reply):
+    host: str = msgspec.field(name="nodeHostName")
+    rack: str
+    used_mb: int = msgspec.field(name="usedMemoryMB")
+    free_mb: int = msgspec.field(name="availMemoryMB")
+    node_labels: list[str] | str = ""
+
+    @property
+    def memory_mb(self) -> int:
+        return self.used_mb + self.free_mb
+
+    @property
+    def label(self) -> str:
+        return "".join(self.node_labels)
+
+
+class Application(_Reply):
+    id: str
+    state: str
+    started_time: int
+    tracking_url: str = ""
+    diagnostics: str = ""
+
+    @property
+    def job(self) -> str:
+        return self.id.replace("application", "job")
+
+    @property
+    def is_live(self) -> bool:
+        return self.state not in ("FINISHED", "FAILED", "KILLED")
+
+
+class Task(_Reply):
+    id: str
+    state: str
+    successful_attempt: str = ""
+    status: str = ""
+
+    @property
+    def number(self) -> int:
+        return int(self.id.rpartition("_")[2])
+
+
+class Attempt(_Reply):
+    id: str
+    state: str
+    start_time: int = 0
+    finish_time: int = 0
+    node_http_address: str = ""
+    status: str = ""
+    diagnostics: str = ""
+
+    @property
+    def host(self) -> str:
+        return self.node_http_address.rpartition(":")[0]
+
+
+class _MasterAttempt(_Reply):
+    blacklisted_nodes: str = ""
+
+
+R = TypeVar("R", bound=_Reply)
+
+
+def _listed(reply: Any, outer: str, inner: str, kind: type[R]) -> list[R]:
+    """Hadoop writes an empty list as null or not at all, and at times a list of one as its only item."""
+    items = (reply.get(outer) or {}).get(inner) or []
+    return msgspec.convert(items if isinstance(items, list) else [items], list[kind], strict=False)  # type: ignore[valid-type]
+
+
+class Yarn:
+    def __init__(self, site: Mapping[str, str], user: str, ca_bundle: str) -> None:
+        self._managers = conf.resource_managers(site)
+        self._history = conf.history_server(site)
+        self._session = new_session(conf.uses_kerberos(site), ca_bundle or True)
+        self._session.headers["Accept"] = "application/json"
+        self._identity = {} if conf.uses_kerberos(site) else {"user.name": user}
+
+    def nodes(self) -> list[Node]:
+        return _listed(self._ask_manager("GET", "nodes", states="RUNNING"), "nodes", "node", Node)
+
+    def applications(self, tag: str) -> list[Application]:
+        """Oldest first."""
+        found = _listed(self._ask_manager("GET", "apps", applicationTags=tag), "apps", "app", Application)
+        return sorted(found, key=lambda application: application.started_time)
+
+    def blacklist(self, application: Application) -> set[str]:
+        """The hosts that the job's present master has stopped using."""
+        reply = self._ask_manager("GET", f"apps/{application.id}/appattempts")
+        masters = _listed(reply, "appAttempts", "appAttempt", _MasterAttempt)
+        return {host.strip() for master in masters[-1:] for host in master.blacklisted_nodes.split(",")}
+
+    def kill(self, application: Application) -> None:
+        self._ask_manager("PUT", f"apps/{application.id}/state", {"state": "KILLED"})
+
+    def tasks(self, application: Application) -> list[Task]:
+        """Empty while the master is starting or ending, and for a job that left no history."""
+        return _listed(self._ask_about_job(application, "tasks"), "tasks", "task", Task)
+
+    def attempts(self, application: Application, task: Task) -> list[Attempt]:
+        reply = self._ask_about_job(application, f"tasks/{task.id}/attempts")
+        return _listed(reply, "taskAttempts", "taskAttempt", Attempt)
+
+    def _ask_manager(self, method: str, path: str, body: object = None, **query: str) -> Any:
+        failures = []
+        for manager in self._managers:
+            try:
+                reply = self._send(method, f"{manager}/ws/v1/cluster/{path}", body, query)
+                if reply.status_code in (401, 403):
+                    raise UsageError(f"The ResourceManager at {manager} refused {method} {path}: {reply.reason}.")
+                if reply.status_code in (200, 202):  # A standby one redirects.
+                    self._managers = sorted(self._managers, key=lambda other: other != manager)
+                    return reply.json()
+                failures.append(f"{manager} answered {reply.status_code} {reply.reason}")
+            except requests.RequestException as error:
+                failures.append(f"{manager}: {type(error).__name__}")
+        raise OutageError(f"Cannot reach the ResourceManager ({'; '.join(failures)}). Is YARN running?")
+
+    def _ask_about_job(self, application: Application, path: str) -> Any:
+        """The live master is asked first because history files belong to the job's user, whom workers act as."""
+        if application.is_live:
+            if application.state != "RUNNING":
+                return {}
+            base = f"{application.tracking_url.rstrip('/')}/ws/v1/mapreduce"
+        else:
+            base = f"{self._history}/ws/v1/history/mapreduce"
+        try:
+            reply = self._send("GET", f"{base}/jobs/{application.job}/{path}", None, {})
+        except requests.RequestException as error:
+            if application.state in ("RUNNING", "FAILED", "KILLED"):
+                return {}
+            raise OutageError(f"Cannot reach the history server at {self._history}. Is it running?") from error
+        if reply.status_code in (401, 403):
+            raise UsageError(f"{base} would not show {application.job}: {reply.reason}. Check the job's view ACL.")
+        return reply.json() if reply.status_code == 200 and "json" in reply.headers.get("Content-Type", "") else {}
+
+    def _send(self, method: str, url: str, body: object, query: dict[str, str]) -> requests.Response:
+        return self._session.request(
+            method, url, params=self._identity | query, json=body, timeout=_TIMEOUT_SECONDS, allow_redirects=False
+        )

@@ -1,0 +1,104 @@
+"""How a wave becomes containers and properties."""
+
+import random
+
+import pytest
+
+from airflow_amr.engines.base import Wave
+from airflow_amr.engines.hadoop.batch import Outcome, count_containers, read_report, share_out, write_report
+from airflow_amr.engines.hadoop.properties import chosen_properties, container_mb, eligible_nodes, wave_properties
+from airflow_amr.engines.hadoop.yarn import Node
+from airflow_amr.model.errors import UsageError
+from airflow_amr.model.job import InputFile, Job, Order, Split, task_name
+from airflow_amr.model.recipe import Program, Recipe
+from airflow_amr.model.value import Blob
+
+MB = 1 << 20
+DIGEST = "ab" * 32
+JOB = Job("job", Recipe(Program()), Blob(DIGEST, 0), "hdfs://nn/work", 0, True, {})
+NODES = [Node("a", "/r1", 0, 4096), Node("b", "/r2", 1024, 1024), Node("gpu", "/r2", 0, 8192, ["gpu"])]
+
+
+def maps(sizes):
+    file = InputFile("hdfs://nn/in", sum(sizes), "")
+    return tuple(Order(JOB, task_name("map", index), 0, Split(file, 0, size)) for index, size in enumerate(sizes))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "room", "expected"),
+    [([1] * 4, 100, 4), ([1] * 10, 3, 3), ([1] * 320, 3, 10), ([127 * MB] * 40, 3, 20), ([900 * MB] * 4, 0, 4)],
+)
+def test_tasks_share_containers_only_when_they_would_queue(sizes, room, expected):
+    assert count_containers(maps(sizes), room) == expected
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sharing_out_is_complete_even_and_repeatable(seed):
+    chance = random.Random(seed)
+    orders = maps([chance.choice([0, MB, 128 * MB]) for _ in range(chance.randint(1, 40))])
+    containers = chance.randint(1, len(orders))
+    batches = share_out(orders, containers)
+    assert sorted(order.task for batch in batches for order in batch) == [order.task for order in orders]
+    assert all(batches)
+    loads = [sum(order.split.length + MB for order in batch) for batch in batches]
+    assert max(loads) - min(loads) <= 129 * MB
+    assert share_out(chance.sample(orders, len(orders)), containers) == batches
+
+
+def test_a_report_survives_as_one_line():
+    outcomes = [Outcome(DIGEST), Outcome(reason="Traceback\r\n é")]
+    assert len(write_report(outcomes).splitlines()) == 1
+    assert read_report(write_report(outcomes), 2) == outcomes
+
+
+@pytest.mark.parametrize(
+    "status",
+    ["", "python3.11: not found", write_report([Outcome(DIGEST)]), write_report([Outcome("../x")] * 2), "x" * 9999],
+    ids=range(5),
+)
+def test_any_other_status_loses_the_batch(status):
+    outcomes = read_report(status, 2)
+    assert [outcome.receipt for outcome in outcomes] == [None, None]
+    assert 0 < len(outcomes[0].reason) <= 2000
+
+
+def test_properties_for_the_cluster_pass_and_those_of_the_computation_do_not():
+    passed = {"mapreduce.job.queuename": "reports", "mapreduce.map.memory.mb": "512", "site.billing": "a b=c"}
+    kept = {
+        "mapreduce.job.reduces": "7",
+        "mapreduce.output.fileoutputformat.compress": "true",
+        "mapreduce.job.output.key.comparator.class": "X",
+        "stream.map.input": "typedbytes",
+        "my.separator": "\x01",
+    }
+    wave = Wave("w", maps([1]), properties=passed | kept)
+    assert chosen_properties(wave, {"mapreduce.job.queuename": "default", "a": "b"}) == passed | {"a": "b"}
+
+
+def test_memory_is_what_was_asked_for_that_stage_or_leaves_room_to_sort():
+    def memory(orders, properties):
+        wave = Wave("w", orders, properties=properties)
+        return container_mb(wave, chosen_properties(wave, {}), {}, NODES[:2])
+
+    reduces = (Order(JOB, "r-00000", 0),)
+    asked = {"mapreduce.map.memory.mb": "700", "mapreduce.reduce.memory.mb": "3000"}
+    assert (memory(maps([1]), asked), memory(reduces, asked), memory(maps([1]), {})) == (700, 3000, 1424)
+    assert memory(reduces, {"mapreduce.map.memory.mb": "700"}) == 1424
+    with pytest.raises(UsageError, match="4096 MB at most"):
+        memory(reduces, {"mapreduce.reduce.memory.mb": "5000"})
+    with pytest.raises(UsageError, match="whole number"):
+        memory(maps([1]), {"mapreduce.map.memory.mb": "2g"})
+
+
+def test_the_master_is_kept_to_unbarred_nodes_of_the_partition():
+    wave = Wave("w", maps([1]), avoid=frozenset({"a"}))
+    assert eligible_nodes(NODES, wave, {"mapreduce.job.node-label-expression": "gpu"}) == NODES[2:]
+    properties = wave_properties(wave, {}, {}, eligible_nodes(NODES, wave, {}), 1024)
+    assert properties["mapreduce.job.am.strict-locality"] == "/r2/b"
+
+
+def test_a_sites_garbage_collector_is_not_doubled():
+    site = {"mapreduce.admin.map.child.java.opts": "-XX:+UseG1GC"}
+    properties = wave_properties(Wave("w", maps([1])), {}, site, NODES, 1024)
+    assert "SerialGC" not in properties["mapreduce.map.java.opts"]
+    assert "SerialGC" in properties["yarn.app.mapreduce.am.command-opts"]
