@@ -22,7 +22,7 @@ class Ended(Value):
     attempt: str
     worker: str
     receipt: str | None
-    """The digest of the receipt, which is stored under that name in the order's folder. None if the attempt was lost."""
+    """The digest of the receipt, which is its name in the order's folder. None if the attempt was lost."""
     reason: str = ""
     """Why it was lost."""
     started: float | None = None

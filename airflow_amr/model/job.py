@@ -37,6 +37,14 @@ class Job(Value):
     """Hash seeds, locale and time zone. The recipe's variables win over these."""
     drill: Drill | None = None
 
+    @property
+    def bundle_file(self) -> "Segment":
+        return Segment(f"{self.work}/{self.bundle.digest}", 0, self.bundle)
+
+    def shuffles(self, stage: Stage) -> bool:
+        """Whether the stage's output goes to reducers rather than to a part file."""
+        return stage != self.recipe.last_stage
+
 
 class Segment(Value):
     """A range of a file in a work folder: one partition of a map's output, or a whole file."""

@@ -1,14 +1,19 @@
 """The base of every value, and the field types that bound what a worker may claim."""
 
-from typing import Annotated, Literal
+import hashlib
+import re
+from typing import Annotated, Literal, dataclass_transform
 
 import msgspec
 
 Stage = Literal["map", "combine", "reduce"]
-Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+ROLES: dict[Stage, str] = {"map": "mapper", "combine": "combiner", "reduce": "reducer"}
+_DIGEST = r"\A[0-9a-f]{64}\Z"
+Digest = Annotated[str, msgspec.Meta(pattern=_DIGEST)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 
 
+@dataclass_transform(frozen_default=True)
 class Value(msgspec.Struct, frozen=True, omit_defaults=True):
     """Immutable, compared by content, and stored as JSON. Defaults are left out, so a stored default never changes."""
 
@@ -18,3 +23,15 @@ class Blob(Value):
 
     digest: Digest
     size: Count
+
+
+def digest_of(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def value_digest(value: object) -> str:
+    return digest_of(msgspec.json.encode(value, order="deterministic"))
+
+
+def is_digest(text: str) -> bool:
+    return bool(re.match(_DIGEST, text))

@@ -1,0 +1,55 @@
+"""Audits one attempt, stage by stage. It never contacts the worker, and uses only bytes that it has hashed itself."""
+
+import tempfile
+import time
+from pathlib import Path
+
+from airflow_amr.audit.case import Case, Finding
+from airflow_amr.audit.judge import Judge
+from airflow_amr.model.errors import DamagedError, InputChangedError, MalformedError, OutageError
+from airflow_amr.model.receipt import Result, segments_in
+from airflow_amr.model.verdict import StageFinding, Verdict
+from airflow_amr.runtime.inputs import stage_input
+from airflow_amr.runtime.task import today
+from airflow_amr.runtime.workspace import unpack_bundle
+
+
+def audit_attempt(case: Case, scratch: Path) -> Finding:
+    order, receipt, began = case.order, case.receipt, time.monotonic()
+    try:
+        files = unpack_bundle(segments_in(case.folder, (order.job.bundle,))[0], scratch / "auditor-bundles")
+    except DamagedError as error:
+        raise OutageError(f"The auditors' copy of the job's programs is gone: {error}. Run the job again.") from error
+    results = [Result(order.folder, stage) for stage in receipt.stages]
+    findings: list[StageFinding] = []
+    damaged_url, same_environment = "", receipt.day == today(order.job)
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
+        for result in results:
+            stage, units = result.receipt.stage, result.receipt.units
+            judge = Judge(case, result, stage_input(order, stage, results[0], Path(name)), files, Path(name))
+            try:
+                findings.append(judge.finding())
+            except (DamagedError, MalformedError) as error:
+                damaged_url = error.url if isinstance(error, DamagedError) else ""
+                reason = f"The attempt cannot be judged, and nobody is blamed: {error}."
+                findings.append(StageFinding(stage, "damaged", "scan", units, 0, reason))
+            except InputChangedError as error:
+                reason = f"{error}. Run the job again once its input is complete."
+                findings.append(StageFinding(stage, "unverifiable", "scan", units, 0, reason))
+            if judge.replay:
+                same_environment &= judge.replay.receipt.interpreter == result.receipt.interpreter
+            if findings[-1].outcome != "passed":
+                break
+    same_environment &= receipt.day == today(order.job)
+    verdict = Verdict(
+        order.job.id,
+        order.attempt,
+        receipt.worker,
+        case.receipt_digest,
+        case.policy,
+        case.trust,
+        tuple(findings),
+        same_environment,
+        damaged_url,
+    )
+    return Finding(verdict, judge.differences, time.monotonic() - began)

@@ -1,0 +1,167 @@
+"""Step 5: the verdict on one stage of one attempt. A sample can pass a worker; only whole replays can accuse one."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from airflow_amr.audit.case import Case
+from airflow_amr.audit.claims import Held
+from airflow_amr.audit.compare import compare_multisets, same_rows
+from airflow_amr.audit.examination import Examination
+from airflow_amr.model.errors import MalformedError, ProgramError, UsageError
+from airflow_amr.model.receipt import Result, file_name
+from airflow_amr.model.value import ROLES
+from airflow_amr.model.verdict import Differences, Outcome, StageFinding
+from airflow_amr.replay.replayer import Replayer
+from airflow_amr.runtime.inputs import StageInput
+from airflow_amr.runtime.process import Limits
+from airflow_amr.storage.blobs import copy_segments, store, write_segments
+from airflow_amr.storage.packed import pack
+
+CLOCK_GAP_SECONDS = 1.05
+"""Between the two whole replays, so that a program that prints the time cannot look deterministic."""
+_ORDER_REPLAYS = 5  # a few lines in random order can easily come out the same way twice
+
+
+class Judge:
+    def __init__(self, case: Case, claimed: Result, source: StageInput, files: Path, scratch: Path) -> None:
+        self._case, self._job, self._claimed, self._source, self._scratch = (
+            case,
+            case.order.job,
+            claimed,
+            source,
+            scratch,
+        )
+        self._stage = claimed.receipt.stage
+        self._mode = case.policy.mode(self._stage)
+        self._replayer = Replayer(
+            case.order, self._stage, files, scratch, _limits(case, claimed), self._mode == "confined"
+        )
+        self._copied = False
+        self.replay: Result | None = None
+        """The first whole replay, if one was needed."""
+        self.differences: Differences | None = None
+
+    def finding(self) -> StageFinding:
+        try:
+            examination = self._examine_claimed()
+        except MalformedError as error:
+            return self._failed_scan(error)
+        if self._mode == "off":
+            return self._passed(examination, None, method="scan", replayed=0)
+        sample, units = examination.sample, self._claimed.receipt.units
+        whole = self._stage in self._case.whole or self._case.policy.accountability == 1
+        sampled = sample is not None and not whole and len(sample.scattered) < units
+        if sample and sampled and (held := examination.replay_sample(self._replayer)):
+            return self._passed(examination, held, method="sample", replayed=len(sample.units))
+        try:
+            return self._judge_whole(examination, spans_failed=sampled)
+        except (ProgramError, UsageError) as error:
+            return self._found("unverifiable", f"A replay failed where the worker had not. {error}\n{self._ways_out()}")
+
+    def _examine(self, result: Result) -> Examination:
+        case = self._case
+        size = case.policy.sample_size if self._mode == "confined" and self._stage not in case.stateful else 0
+        return Examination(case.order, result, self._source, case.seed, size, self._scratch)
+
+    def _examine_claimed(self) -> Examination:
+        try:
+            return self._examine(self._claimed)
+        except MalformedError:
+            # The scan stopped before the digests were known, so it may have seen bytes that someone else put there.
+            return self._examine(self.private_copy())
+
+    def private_copy(self) -> Result:
+        """The worker's files, checked against its receipt and out of its reach."""
+        if not self._copied:
+            folder = Path(tempfile.mkdtemp(dir=self._scratch))
+            for segments in (self._claimed.segments(), *([each] for each in self._claimed.spans().values())):
+                copy_segments(segments, folder)
+            self._claimed, self._copied = Result(str(folder), self._claimed.receipt), True
+        return self._claimed
+
+    def _failed_scan(self, flaw: MalformedError) -> StageFinding:
+        reason = f"The {ROLES[self._stage]}'s files break the format's rules: {flaw}."
+        if self._mode == "off":
+            return self._found("wrong", reason, method="scan", replayed=0)
+        try:  # a conviction needs a replay for another worker's output to equal
+            replay = self.replay = self._replayer.whole(self._source)
+        except (ProgramError, UsageError):
+            return self._found("wrong", reason, method="scan", replayed=0)
+        multiset = compare_multisets(self._job, replay, replay, self._scratch).digest
+        return self._found("wrong", reason, replay_digests=(file_name(replay.receipt.output), multiset))
+
+    def _judge_whole(self, examination: Examination, spans_failed: bool) -> StageFinding:
+        job, began = self._job, time.monotonic()
+        replay = self.replay = self._replayer.whole(self._source)
+        ordered = file_name(replay.receipt.output)
+        claimed = self._claimed.receipt
+        if replay.receipt.output == claimed.output or same_rows(job, replay, self.private_copy()):
+            if (replay.receipt.output, replay.receipt.spans) != (claimed.output, claimed.spans):
+                examination, spans_failed = self._examine(replay), False
+            held = None if spans_failed else examination.replay_sample(self._replayer)
+            return self._passed(examination, held, replay_digests=(ordered,))
+
+        against_worker = compare_multisets(job, replay, self.private_copy(), self._scratch)
+        digests = (ordered, against_worker.digest)
+        time.sleep(max(0, began + CLOCK_GAP_SECONDS - time.monotonic()))
+        others = (self._replayer.whole(self._source) for _ in range(_ORDER_REPLAYS if against_worker.equal else 1))
+        differing = next((other for other in others if not same_rows(job, replay, other)), None)
+        if differing:
+            against_itself = compare_multisets(job, replay, differing, self._scratch)
+            if not against_itself.equal:
+                self.differences = against_itself.differences
+                return self._found("unverifiable", self._not_deterministic(against_itself.differences))
+            if against_worker.equal:
+                return self._passed(examination, None, unordered=True, replay_digests=digests)
+        self.differences = against_worker.differences
+        reason = self._mismatch(against_worker.differences)
+        return self._found("wrong", reason, unordered=differing is not None, replay_digests=digests)
+
+    def _passed(self, examination: Examination, held: Held | None, **details: Any) -> StageFinding:
+        (trail,) = write_segments(self._scratch, [pack(examination.trail(held))])
+        store(self._scratch / trail.digest, self._case.folder)
+        exact = held is not None or not self._claimed.receipt.units
+        return self._found("passed", "", exact=exact, context=bool(held and held.context), trail=trail, **details)
+
+    def _found(self, outcome: Outcome, reason: str, **details: Any) -> StageFinding:
+        units = (self.replay or self._claimed).receipt.units
+        return replace(StageFinding(self._stage, outcome, "whole", units, units, reason), **details)
+
+    def _mismatch(self, differences: Differences) -> str:
+        agreed = f"Two whole replays of the {ROLES[self._stage]} agree with each other and not with the worker"
+        dropped, invented = differences.dropped_count, differences.invented_count
+        if not (dropped or invented):
+            return f"{agreed}, whose output has the same rows in another order."
+        return f"{agreed}, whose output lacks {dropped:,} of their rows and has {invented:,} that they do not."
+
+    def _not_deterministic(self, differences: Differences) -> str:
+        rows = max(differences.dropped_count, differences.invented_count)
+        return (
+            f"Two whole replays of the {ROLES[self._stage]} differ in {rows:,} of their rows, so its output depends on "
+            "something besides its input, such as the clock. Pass that value in with -cmdenv, or set replay=False "
+            "(amr run --replay off) to scan its files only, which rules out no wrong computation."
+        )
+
+    def _ways_out(self) -> str:
+        unconfined = (
+            "Replays may write only in their working directory and TMPDIR, and may open no connection. If the program "
+            'needs more and is safe to run twice, set replay="unconfined" (amr run --replay unconfined). '
+        )
+        return (unconfined if self._mode == "confined" else "") + (
+            "To scan its files only, which rules out no wrong computation, set replay=False (amr run --replay off)."
+        )
+
+
+def _limits(case: Case, claimed: Result) -> Limits:
+    """Generous, because a cheat's own time and output say little about an honest run's."""
+    order = case.order
+    read = order.split.length if order.split else sum(segment.blob.size for segment in order.segments)
+    written = sum(blob.size for blob in claimed.receipt.output)
+    return Limits(
+        seconds=max(3600, 20 * case.seconds),
+        output_bytes=max(1 << 30, 200 * read, 100 * written),
+    )

@@ -1,0 +1,26 @@
+"""The amr command. Each subcommand imports what it needs when it runs, so that all of them start quickly."""
+
+import sys
+
+import typer
+
+from airflow_amr.cli.pack import pack
+from airflow_amr.cli.run import run
+from airflow_amr.model.errors import AmrError, AuditError
+
+app = typer.Typer(
+    help="Run Hadoop Streaming jobs, audit every task, and trace every output line.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command(context_settings={"ignore_unknown_options": True})(run)
+app.command()(pack)
+
+
+def main() -> None:
+    try:
+        app()
+    except AmrError as error:
+        print(f"amr: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, AuditError) else 2)

@@ -1,0 +1,70 @@
+"""amr run: one job, from a Hadoop Streaming command to a published output."""
+
+import secrets
+import signal
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from airflow_amr.model.errors import AmrError
+from airflow_amr.model.manifest import Owner
+from airflow_amr.model.verdict import Policy, replay_modes
+from airflow_amr.slice.settings import Settings
+from airflow_amr.slice.slice import Slice
+
+_DEFAULT = Policy()
+
+
+class EngineName(StrEnum):
+    embedded = "embedded"
+    hadoop = "hadoop"
+
+
+def run(
+    args: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="HADOOP_STREAMING_ARGS", help="-input, -output, -mapper, -reducer, -files, -D and the rest."
+        ),
+    ],
+    workers: Annotated[int | None, Option(min=1, help="Embedded workers. By default, one for each core.")] = None,
+    engine: Annotated[EngineName | None, Option(help="Where tasks run. By default, embedded.")] = None,
+    accountability: Annotated[
+        float, Option(help="The chance of catching a task that is wrong at the tamper rate. 1 replays everything.")
+    ] = _DEFAULT.accountability,
+    tamper_rate: Annotated[
+        float, Option(help="The smallest share of wrong records that must be caught.")
+    ] = _DEFAULT.tamper_rate,
+    replay: Annotated[
+        str, Option(help="confined, unconfined or off; or by stage, as in reduce=off,map=confined.")
+    ] = "confined",
+    audit: Annotated[bool, Option(help="With --no-audit there is no audit and no provenance.")] = True,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an output that is already there.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of the summary.")] = False,
+) -> None:
+    """Run a streaming job, audit it, reroute bad work, and publish.
+
+    Exits with 0 if the output was published, 1 if the audit did not pass, and 2 for bad usage or a failed program.
+    """
+    policy = Policy(accountability, tamper_rate, replay_modes(replay)) if audit else None
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with Slice(Settings.from_environment(workers=workers, engine=engine and engine.value), warm=True) as amr:
+        from airflow_amr.cli import summary
+        from airflow_amr.slice.loop import finish
+        from airflow_amr.slice.report import report
+        from airflow_amr.slice.submission import read_command, submit
+
+        job_id = None
+        try:
+            with summary.live_display(verbose=amr.settings.engine == "hadoop") as on_progress:
+                request = read_command(amr, args, str(Path.cwd()), amr.working_folder)
+                job_id = submit(amr, request, Owner(run_id=secrets.token_hex(8)), policy, overwrite=overwrite)
+                finish(amr, job_id, on_progress=on_progress)
+        except AmrError as error:
+            summary.show(amr, report(amr, job_id) if job_id else None, as_json, error)
+            raise
+        summary.show(amr, report(amr, job_id), as_json, None)

@@ -1,0 +1,148 @@
+"""What amr run shows: progress while the job runs, then its verdicts for a person or as JSON."""
+
+import json
+import logging
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from airflow_amr.ledger import attempts
+from airflow_amr.model.attempt import Attempt
+from airflow_amr.model.errors import AmrError
+from airflow_amr.model.job import task_stage
+from airflow_amr.model.verdict import TRUST_WORDS
+from airflow_amr.slice.dispatch import printable
+from airflow_amr.slice.loop import Progress
+from airflow_amr.slice.report import Report
+from airflow_amr.slice.slice import Slice
+
+_LISTED_ATTEMPTS, _LISTED_ROWS = 12, 3
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)  # looked up each time, since the progress bar redirects it
+
+
+@contextmanager
+def live_display(verbose: bool) -> Iterator[Callable[[Progress], None] | None]:
+    """The summary tells what the loop would log, so only the engine and the job's warnings are heard meanwhile."""
+    logging.getLogger("airflow_amr").addHandler(logging.NullHandler())
+    for name in ("airflow_amr.engines", "airflow_amr.slice.submission"):
+        logging.getLogger(name).addHandler(_ToStderr())
+        logging.getLogger(name).setLevel(logging.INFO if verbose else logging.WARNING)
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import console, progress
+
+    columns = ("{task.description}", progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn())
+    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bars:
+        maps, reduces = bars.add_task("maps", total=None), bars.add_task("reduces", visible=False)
+
+        def update(now: Progress) -> None:
+            bars.update(maps, total=now.maps, completed=now.maps_accepted)
+            bars.update(reduces, total=now.reduces, completed=now.reduces_accepted, visible=now.reduces > 0)
+
+        yield update
+
+
+def show(amr: Slice, report: Report | None, as_json: bool, error: AmrError | None) -> None:
+    if as_json:
+        print(json.dumps(_as_json(report, error)))
+    elif report:
+        print("\n".join(map(printable, _describe(report))))
+    if report:
+        for line in _differing_rows(amr, report):
+            print(printable(line), file=sys.stderr)
+
+
+def _attempt_json(attempt: Attempt) -> dict[str, Any]:
+    findings = attempt.verdict.stages if attempt.verdict else ()
+    counts = [{"units": each.units, "replayed": each.replayed} for each in findings] or [
+        {"units": each.units, "replayed": 0} for each in (attempt.receipt.stages if attempt.receipt else ())
+    ]
+    return {
+        "task": attempt.task,
+        "attempt": attempt.number,
+        "stage": task_stage(attempt.task),
+        "worker": attempt.worker,
+        "verdict": attempt.state,
+        **(counts[0] if counts else {"units": 0, "replayed": 0}),
+        **({"combine": counts[1]} if len(counts) > 1 else {}),
+        "says": attempt.verdict.words()
+        if attempt.verdict and attempt.state == attempt.verdict.outcome
+        else attempt.reason,
+    }
+
+
+def _as_json(report: Report | None, error: AmrError | None) -> dict[str, Any]:
+    outcome = {"published": False, "convicted": [], "evidence": [], "attempts": [], "error": error and str(error)}
+    if report is None:
+        return outcome
+    return outcome | {
+        "published": report.published,
+        "audited": report.record.policy is not None,
+        "job": report.record.plan.job.id,
+        "output": report.record.plan.output,
+        "trust": report.record.plan.trust,
+        "convicted": report.convicted,
+        "suspects": report.suspects,
+        "evidence": report.evidence,
+        "attempts": [_attempt_json(attempt) for attempt in report.attempts if attempt.state != "abandoned"],
+        "counters": report.counters,
+    }
+
+
+def _describe(report: Report) -> Iterator[str]:
+    plan, policy = report.record.plan, report.record.policy
+    rows = [_attempt_json(attempt) for attempt in report.attempts if attempt.state != "abandoned"]
+    listed = sorted(rows, key=lambda row: row["verdict"] in ("passed", "unaudited"))[:_LISTED_ATTEMPTS]
+    width = max((len(row["worker"]) for row in listed), default=0)
+    for row in (row for row in rows if row in listed):
+        unit = "records" if row["stage"] == "map" else "groups"
+        extent = f"{row['replayed']:,} of {row['units']:,} {unit} replayed" if row["replayed"] else ""
+        yield f"{row['task']}  {row['worker']:{width}}  {row['verdict']:12}  {extent}".rstrip()
+        if row["verdict"] in ("wrong", "damaged", "lost"):
+            yield f"         {row['says']}"
+    for verdict, count in (Counter(row["verdict"] for row in rows) - Counter(row["verdict"] for row in listed)).items():
+        yield f"... and {count:,} more {verdict}"
+    for group, counts in sorted(report.counters.items()):
+        yield from (f"Counter {group}: {name} = {amount:,}" for name, amount in sorted(counts.items()))
+    yield ""
+    if report.convicted:
+        yield f"Convicted{' in a drill' if plan.job.drill else ' and quarantined'}: {', '.join(report.convicted)}."
+    if report.suspects:
+        yield f"Suspected: {', '.join(report.suspects)}."
+    yield from (f"Evidence: {path}" for path in report.evidence)
+    if not report.dataset:
+        yield "Nothing was published."
+        return
+    yield f"Published {report.dataset.rows:,} lines to {plan.output}{'' if policy else ', unaudited'}."
+    if policy:
+        findings = [
+            stage
+            for each in report.attempts
+            if each.verdict and each.state == "passed"
+            for stage in each.verdict.stages
+        ]
+        methods = {finding.method for finding in findings}
+        weakest = {(f.stage, f.method, f.unordered): f for f in findings if f.method != "whole" or f.unordered}
+        yield from (f"{finding.stage}: {finding.promise(policy)}." for finding in weakest.values())
+        if methods == {"whole"}:
+            yield "Every task was replayed whole."
+        yield f"The audit {TRUST_WORDS[plan.trust]}."
+
+
+def _differing_rows(amr: Slice, report: Report) -> Iterator[str]:
+    """Records are shown here, to the person who ran the command, and never logged."""
+    for attempt in report.attempts:
+        if attempt.state == "unverifiable":
+            with amr.ledger.reading() as db:
+                differences = attempts.differences(db, report.record.plan.job.id, attempt)
+            if differences:
+                yield f"Lines that differ between two replays of {attempt.task}:"
+                for label, rows in (("first ", differences.dropped), ("second", differences.invented)):
+                    yield from (f"  {label}  {row.decode(errors='replace')}" for row in rows[:_LISTED_ROWS])

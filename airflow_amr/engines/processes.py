@@ -1,0 +1,144 @@
+"""Runs functions in processes of their own. Embedded workers and auditors both start here.
+
+`multiprocessing` would not do: inside an Airflow task its clean start methods import Airflow's main module, and a plain
+fork would hand every worker the task's secrets.
+"""
+
+import fcntl
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from airflow_amr.model import errors
+from airflow_amr.model.value import Value
+
+T = TypeVar("T")
+
+
+class Request(Value):
+    function: str
+    argument: msgspec.Raw
+    storage: dict[str, dict[str, Any]]
+
+
+class Reply(Value):
+    result: msgspec.Raw = msgspec.Raw(b"null")
+    error: str = ""
+    message: str = ""
+
+
+class Call:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def done(self) -> bool:
+        return self.connection.poll()
+
+    def result(self, kind: type[T]) -> T:
+        try:
+            with self.connection:
+                reply = msgspec.json.decode(self.connection.recv_bytes(), type=Reply)
+        except (EOFError, OSError):
+            raise errors.OutageError("its process was killed, perhaps for lack of memory") from None
+        if reply.error:
+            raise getattr(errors, reply.error)(reply.message)
+        return msgspec.json.decode(reply.result, type=kind)
+
+    def cancel(self) -> None:
+        self.connection.close()
+
+
+class ProcessPool:
+    def __init__(self, scratch_root: Path, preload: Sequence[str], storage: Mapping[str, dict[str, Any]]) -> None:
+        self._storage = dict(storage)
+        self._calls: list[Call] = []
+        self.scratch, lock = _claim_scratch(scratch_root)
+        self._control, theirs = socket.socketpair()
+        environment = {
+            name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "_AIRFLOW", "AMR_"))
+        }
+        with theirs:
+            self._spawner = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "airflow_amr.engines.spawner",
+                    str(theirs.fileno()),
+                    self.scratch,
+                    *preload,
+                ],
+                env=environment | {"OPENBLAS_NUM_THREADS": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), lock],
+                start_new_session=True,  # it must outlive a signal to our group for long enough to clean up
+            )
+        os.close(lock)
+
+    def start(self, function: str, argument: Value) -> Call:
+        """Call `module:function` with the argument, decoded as its first parameter's type, and a scratch folder."""
+        ours, theirs = socket.socketpair()
+        call = Call(Connection(ours.detach()))
+        try:
+            with theirs:
+                socket.send_fds(self._control, [b"+"], [theirs.fileno()])
+        except OSError as error:
+            raise errors.OutageError("The process that starts workers and auditors has ended. Try again.") from error
+        with suppress(ConnectionError):  # the call's result will say that its process died
+            request = Request(function, msgspec.Raw(msgspec.json.encode(argument)), self._storage)
+            call.connection.send_bytes(msgspec.json.encode(request))
+        self._calls.append(call)
+        return call
+
+    def wait(self, seconds: float) -> None:
+        """Until a call is done, or for at most this long."""
+        self._calls = [call for call in self._calls if not call.connection.closed]
+        if self._calls:
+            wait([call.connection for call in self._calls], seconds)
+        else:
+            time.sleep(seconds)
+
+    def close(self) -> None:
+        for call in self._calls:
+            call.cancel()
+        self._control.close()
+        self._spawner.wait()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def _claim_scratch(root: Path) -> tuple[Path, int]:
+    """A new folder and the lock that says it is in use. Folders that nobody has locked were left by a crash."""
+    root.mkdir(parents=True, exist_ok=True)
+    guard = os.open(root, os.O_RDONLY)
+    try:
+        fcntl.flock(guard, fcntl.LOCK_EX)
+        for leftover in root.iterdir():
+            with suppress(BlockingIOError, FileNotFoundError):
+                os.close(_lock(leftover))
+                shutil.rmtree(leftover, ignore_errors=True)
+        folder = Path(tempfile.mkdtemp(dir=root))
+        return folder, _lock(folder)
+    finally:
+        os.close(guard)
+
+
+def _lock(folder: Path) -> int:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise
+    return descriptor

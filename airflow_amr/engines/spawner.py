@@ -1,0 +1,90 @@
+"""The process that forks one child for each call of a ProcessPool, having paid for the imports once.
+
+Each child leads a process group, which ends when the child does, when its caller hangs up, or when the pool closes.
+"""
+
+import importlib
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+import traceback
+import typing
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import msgspec
+
+from airflow_amr.engines.processes import Reply, Request
+from airflow_amr.model.errors import AmrError, OutageError
+from airflow_amr.storage import filesystems
+
+
+def serve(control: socket.socket, scratch: Path) -> None:
+    children: set[int] = set()
+
+    def reap(*_: object) -> None:
+        for child in list(children):
+            with suppress(ChildProcessError):
+                if os.waitpid(child, os.WNOHANG)[0]:
+                    children.discard(child)
+                    _kill_group(child)
+
+    signal.signal(signal.SIGCHLD, reap)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        if child := os.fork():
+            children.add(child)
+            os.close(descriptors[0])
+            reap()
+            continue
+        try:
+            os.setsid()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            control.close()
+            _answer(Connection(descriptors[0]), scratch)
+        finally:
+            os._exit(0)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for child in children:
+        os.kill(child, signal.SIGKILL)
+        _kill_group(child)
+        os.waitpid(child, 0)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _kill_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _answer(caller: Connection, scratch: Path) -> None:
+    def end_with_caller() -> None:
+        caller.poll(None)
+        _kill_group(0)
+
+    request = msgspec.json.decode(caller.recv_bytes(), type=Request)
+    threading.Thread(target=end_with_caller, daemon=True).start()
+    try:
+        filesystems.configure(request.storage)
+        module, _, name = request.function.partition(":")
+        function = getattr(importlib.import_module(module), name)
+        argument = msgspec.json.decode(request.argument, type=next(iter(typing.get_type_hints(function).values())))
+        reply = Reply(msgspec.Raw(msgspec.json.encode(function(argument, scratch))))
+    except AmrError as error:
+        reply = Reply(error=type(error).__name__, message=str(error))
+    except (OSError, MemoryError) as error:
+        reply = Reply(error=OutageError.__name__, message=str(error) or "out of memory")
+    except Exception:
+        reply = Reply(error=OutageError.__name__, message=f"an internal error:\n{traceback.format_exc()}")
+    caller.send_bytes(msgspec.json.encode(reply))
+
+
+if __name__ == "__main__":
+    descriptor, folder, *modules = sys.argv[1:]
+    for preloaded in modules:
+        importlib.import_module(preloaded)
+    serve(socket.socket(fileno=int(descriptor)), Path(folder))
+    os._exit(0)  # an orderly exit of the interpreter would only keep the caller waiting

@@ -1,0 +1,68 @@
+"""Published datasets, and which jobs read them."""
+
+import time
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from airflow_amr.ledger import chain, jobs
+from airflow_amr.ledger.tables import datasets, job_inputs
+from airflow_amr.model.value import Value
+from airflow_amr.storage.datasets import Dataset
+
+
+class DatasetRecord(Value):
+    digest: str
+    job_id: str
+    output: str
+    accountability: float | None
+    """None if unaudited, and 0 if a stage was not replayed."""
+    rows: int
+    bytes: int
+    published: float
+    replaced: float | None
+    metadata_folder: str
+    """Where its manifest is now. Empty once that is gone."""
+
+
+def record_published(db: Connection, dataset: Dataset) -> None:
+    manifest, now = dataset.manifest, time.time()
+    policy = manifest.policy
+    scanned_only = any(stage.method == "scan" for attempt in manifest.attempts for stage in attempt.stages)
+    current = (datasets.c.output == manifest.output) & datasets.c.replaced.is_(None)
+    db.execute(datasets.update().where(current).values(replaced=now, metadata_folder=""))
+    row = {
+        "digest": dataset.digest,
+        "job_id": manifest.job.id,
+        "output": manifest.output,
+        "accountability": None if policy is None else 0 if scanned_only else policy.accountability,
+        "rows": sum(part.rows for part in manifest.parts),
+        "bytes": sum(part.blob.size for part in manifest.parts),
+        "published": now,
+        "metadata_folder": dataset.metadata,
+    }
+    db.execute(datasets.insert(), row)
+    chain.append(db, dataset.sealed)
+    jobs.set_state(db, manifest.job.id, "published")
+
+
+def where(db: Connection, *conditions: sa.ColumnElement[bool]) -> list[DatasetRecord]:
+    rows = db.execute(sa.select(datasets).where(*conditions).order_by(datasets.c.published))
+    return [DatasetRecord(**row) for row in rows.mappings()]
+
+
+def get(db: Connection, digest: str) -> DatasetRecord | None:
+    return next(iter(where(db, datasets.c.digest == digest)), None)
+
+
+def current_at(db: Connection, output: str) -> DatasetRecord | None:
+    return next(iter(where(db, datasets.c.output == output, datasets.c.replaced.is_(None))), None)
+
+
+def readers(db: Connection, digest: str) -> list[str]:
+    """The jobs that were submitted with this dataset as an input."""
+    return list(db.execute(sa.select(job_inputs.c.job_id).where(job_inputs.c.dataset == digest).distinct()).scalars())
+
+
+def move_metadata(db: Connection, digest: str, folder: str) -> None:
+    db.execute(datasets.update().where(datasets.c.digest == digest).values(metadata_folder=folder))

@@ -1,0 +1,115 @@
+"""Jobs and their waves."""
+
+import time
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from airflow_amr.ledger.tables import attempts, job_inputs, jobs, waves
+from airflow_amr.model.errors import UsageError
+from airflow_amr.model.manifest import Owner
+from airflow_amr.model.plan import HOLDS_LEASE, JobRecord, JobState, Plan, WaveRecord
+from airflow_amr.model.verdict import Policy
+
+
+def add(db: Connection, record: JobRecord, audit_task_id: str) -> None:
+    plan, owner = record.plan, record.plan.owner
+    row = {
+        "id": plan.job.id,
+        "name": plan.name,
+        "dag_id": owner.dag_id,
+        "run_id": owner.run_id,
+        "task_id": owner.task_id,
+        "map_index": owner.map_index,
+        "audit_task_id": audit_task_id,
+        "output": plan.output,
+        "engine": plan.engine,
+        "trust": plan.trust,
+        "drill": plan.job.drill is not None,
+        "maps": len(plan.splits),
+        "reduces": plan.job.recipe.reducers,
+        "state": record.state,
+        "policy": _encode(record.policy),
+        "fingerprint": record.fingerprint,
+        "holder": record.holder,
+        "submitted": time.time(),
+        "plan": _encode(plan),
+    }
+    db.execute(jobs.insert(), row)
+    files = {split.file.url: split.file.dataset for split in plan.splits}
+    if files:
+        db.execute(job_inputs.insert(), [{"job_id": plan.job.id, "url": url, "dataset": files[url]} for url in files])
+
+
+def _encode(value: object) -> bytes | None:
+    return None if value is None else msgspec.json.encode(value)
+
+
+def _records(db: Connection, *conditions: sa.ColumnElement[bool]) -> list[JobRecord]:
+    return [
+        JobRecord(
+            msgspec.json.decode(row.plan, type=Plan),
+            row.state,
+            msgspec.json.decode(row.policy or b"null", type=Policy | None),
+            row.fingerprint,
+            row.holder,
+            row.message,
+            row.dataset,
+        )
+        for row in db.execute(sa.select(jobs).where(*conditions).order_by(jobs.c.submitted))
+    ]
+
+
+def get(db: Connection, job_id: str) -> JobRecord:
+    if found := _records(db, jobs.c.id == job_id):
+        return found[0]
+    raise UsageError(f"This slice's ledger has no job {job_id}. Check that it is the slice that ran the job.")
+
+
+def leasing(db: Connection, output: str) -> list[JobRecord]:
+    """The unfinished jobs that write to `output`, or to a folder above or below it."""
+    above = [output[:end] for end in range(len(output)) if output[end] == "/"]
+    below = sa.func.substr(jobs.c.output, 1, len(output) + 1) == output + "/"
+    return _records(db, jobs.c.state.in_(HOLDS_LEASE), jobs.c.output.in_([*above, output]) | below)
+
+
+def unfinished_for(db: Connection, owner: Owner) -> list[JobRecord]:
+    """Those of one task instance."""
+    same = [jobs.c[name] == getattr(owner, name) for name in ("dag_id", "run_id", "task_id", "map_index")]
+    return _records(db, jobs.c.state.in_(HOLDS_LEASE), *same)
+
+
+def standing(db: Connection, job_id: str) -> tuple[JobState, str]:
+    """The job's state and holder."""
+    state, holder = db.execute(sa.select(jobs.c.state, jobs.c.holder).where(jobs.c.id == job_id)).one()
+    return state, holder
+
+
+def update(db: Connection, job_id: str, **values: Any) -> None:
+    if "policy" in values:
+        values["policy"] = _encode(values["policy"])
+    db.execute(jobs.update().where(jobs.c.id == job_id).values(values))
+
+
+def set_state(db: Connection, job_id: str, state: JobState, message: str = "") -> None:
+    update(db, job_id, state=state, message=message, finished=None if state in ("running", "staged") else time.time())
+
+
+def add_wave(db: Connection, job_id: str, wave: WaveRecord) -> None:
+    db.execute(waves.insert(), {"id": wave.id, "job_id": job_id, "live": True, "record": _encode(wave)})
+
+
+def waves_of(db: Connection, job_id: str) -> dict[str, WaveRecord]:
+    return {
+        row.id: msgspec.structs.replace(msgspec.json.decode(row.record, type=WaveRecord), live=row.live)
+        for row in db.execute(sa.select(waves).where(waves.c.job_id == job_id))
+    }
+
+
+def close_wave(db: Connection, job_id: str, wave_id: str) -> None:
+    """Attempts of the wave that have not ended never will."""
+    db.execute(waves.update().where(waves.c.id == wave_id).values(live=False))
+    unended = (attempts.c.job_id == job_id, attempts.c.wave_id == wave_id, attempts.c.state == "running")
+    db.execute(attempts.update().where(*unended).values(state="abandoned"))

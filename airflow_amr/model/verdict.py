@@ -1,0 +1,137 @@
+"""How hard to audit, and what an audit found."""
+
+import math
+from collections.abc import Mapping
+from typing import Literal
+
+import msgspec
+
+from airflow_amr.model.errors import UsageError
+from airflow_amr.model.value import ROLES, Blob, Stage, Value
+
+Outcome = Literal["passed", "wrong", "damaged", "unverifiable"]
+ReplayMode = Literal["confined", "unconfined", "off"]
+Trust = Literal["faults", "hostile-workers"]
+
+TRUST_WORDS: dict[Trust, str] = {
+    "faults": "guards against faults, but not against a hostile host: workers hold the publisher's identity",
+    "hostile-workers": "guards against faults and hostile workers: they cannot write where the publisher does",
+}
+
+
+class Policy(Value, omit_defaults=False):
+    accountability: float = 0.9999
+    tamper_rate: float = 0.01
+    replay: dict[Stage, ReplayMode] = {}
+    """Stages that are not named are replayed confined."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.accountability <= 1:
+            raise UsageError(f"accountability is {self.accountability}; give a probability above 0 and at most 1.")
+        if not 0 < self.tamper_rate < 1:
+            raise UsageError(f"tamper_rate is {self.tamper_rate}; give a share between 0 and 1, such as 0.01.")
+
+    def mode(self, stage: Stage) -> ReplayMode:
+        return self.replay.get(stage, "confined")
+
+    @property
+    def sample_size(self) -> int:
+        """The least x with 1 - (1 - p)^x >= P. At P = 1 tasks are replayed whole, and a sample only checks spans."""
+        if self.accountability == 1:
+            return Policy().sample_size
+        return math.ceil(math.log1p(-self.accountability) / math.log1p(-self.tamper_rate))
+
+
+def replay_modes(choice: bool | str | Mapping[str, bool | str]) -> dict[Stage, ReplayMode]:
+    """`Policy.replay` from one mode for all stages, a mode for each, or text such as `reduce=off,map=confined`."""
+    if isinstance(choice, str) and "=" in choice:
+        choice = {stage.strip(): mode.strip() for stage, _, mode in (pair.partition("=") for pair in choice.split(","))}
+    by_stage = choice if isinstance(choice, Mapping) else dict.fromkeys(ROLES, choice)
+    named = {
+        stage: {True: "confined", False: "off"}[mode] if isinstance(mode, bool) else mode
+        for stage, mode in by_stage.items()
+    }
+    try:
+        modes = msgspec.convert(named, dict[Stage, ReplayMode])
+    except msgspec.ValidationError:
+        raise UsageError(
+            f"replay is {choice!r}; give confined, unconfined or off (False), "
+            "for all stages or for map, combine or reduce."
+        ) from None
+    return {stage: mode for stage, mode in modes.items() if mode != "confined"}
+
+
+class StageFinding(Value):
+    stage: Stage
+    outcome: Outcome
+    method: Literal["sample", "whole", "scan"]
+    units: int
+    replayed: int
+    reason: str = ""
+    exact: bool = False
+    """Each unit has a span of its own, and the spans held in replay. Otherwise the stage is one wide span."""
+    context: bool = False
+    """The first record is a header that every other record's output may depend on."""
+    unordered: bool = False
+    """The program's line order varies, so outputs were compared as multisets."""
+    replay_digests: tuple[str, ...] = ()
+    """Of the auditor's whole replay: its lines in order and, where that was computed, as a multiset."""
+    trail: Blob | None = None
+    """The stage's provenance."""
+
+    @property
+    def unit(self) -> str:
+        return "record" if self.stage == "map" else "group"
+
+    def promise(self, policy: Policy) -> str:
+        """What a pass by this method rules out, and no more."""
+        program, rate = ROLES[self.stage], f"{policy.tamper_rate * 100:g}%"
+        if self.method == "scan":
+            return f"the {program}'s files were scanned but not replayed, which rules out no wrong computation"
+        if self.method == "whole":
+            how = "the same lines, in an order that varies from run to run" if self.unordered else "the same output"
+            return f"a whole replay of the {program} gave {how}"
+        return (
+            f"had {rate} of this task's {self.unit}s been mishandled, or {rate} of its rows been false, this would "
+            f"have caught it with probability {policy.accountability}, "
+            f"if the {program} keeps no state between {self.unit}s"
+        )
+
+    def words(self, policy: Policy) -> str:
+        if self.outcome != "passed":
+            return self.reason
+        promise = self.promise(policy)
+        return f"{promise[0].upper()}{promise[1:]}; {self.replayed:,} of {self.units:,} replayed."
+
+
+class Verdict(Value):
+    job: str
+    attempt: str
+    worker: str
+    receipt: str
+    """The digest of the receipt that was pinned."""
+    policy: Policy
+    trust: Trust
+    stages: tuple[StageFinding, ...]
+    """Ends at the first stage that did not pass."""
+    same_environment: bool = True
+    """The replay had the attempt's interpreter and calendar day."""
+    damaged_url: str = ""
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.stages[-1].outcome
+
+    def words(self) -> str:
+        return " ".join(stage.words(self.policy) for stage in self.stages)
+
+
+class Differences(Value):
+    """The first lines on which two outputs disagree. These are records, so they stay out of logs and verdicts."""
+
+    dropped: tuple[bytes, ...] = ()
+    """In the auditor's output only."""
+    invented: tuple[bytes, ...] = ()
+    """In the other output only: the worker's, or for an unverifiable task the auditor's second."""
+    dropped_count: int = 0
+    invented_count: int = 0

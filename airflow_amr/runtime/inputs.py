@@ -1,0 +1,155 @@
+"""What a stage consumes, as numbered units: the records of a split, or the key groups of merged map output."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_amr.model.errors import InputChangedError
+from airflow_amr.model.job import InputFile, Order, Segment, Split
+from airflow_amr.model.receipt import Result
+from airflow_amr.model.recipe import Recipe
+from airflow_amr.model.value import Stage, value_digest
+from airflow_amr.runtime.keys import group_keys
+from airflow_amr.runtime.merge import Run, merge, with_order
+from airflow_amr.runtime.ordering import differs_from_previous
+from airflow_amr.storage import filesystems
+from airflow_amr.storage.entries import read_entries, render, rows_of
+from airflow_amr.storage.formats import Records, input_format
+from airflow_amr.storage.lines import Binaries, Ints, binaries, bytes_of, offsets_of, running_total, take, to_arrow
+
+
+class Feed(NamedTuple):
+    """A program's input, in pieces. A unit is a run of pieces with one number, and may go on in the next feed."""
+
+    pieces: Binaries
+    lines: Ints
+    units: Ints
+
+
+@dataclass(frozen=True)
+class RecordBatch:
+    units: Ints
+    records: Records
+
+    def feed(self, chosen: Ints | None = None) -> Feed:
+        lines, units = self.records.lines, self.units
+        if chosen is not None:
+            lines, units = take(lines, chosen), units[chosen]
+        return Feed(lines, np.ones(len(units), np.int64), units)
+
+
+@dataclass(frozen=True)
+class GroupBatch:
+    units: Ints
+    entries: pa.RecordBatch
+    """With an `origin` column: the index of the segment that each came from."""
+    separator: bytes
+
+    def feed(self, chosen: Ints | None = None) -> Feed:
+        entries, units = self.entries, self.units
+        if chosen is not None:
+            entries, units = entries.take(to_arrow(chosen)), units[chosen]
+        lines, rows = render(entries, self.separator), rows_of(entries)
+        return Feed(binaries(offsets_of(lines)[running_total(rows)], bytes_of(lines)), rows, units)
+
+
+Batch = RecordBatch | GroupBatch
+
+
+class StageInput(Protocol):
+    digest: str
+    """Known once it has been read."""
+
+    def streams(self) -> Iterator[Iterator[Batch]]:
+        """The input of each process: one stream, or for a combiner one for each partition. Read them in turn."""
+
+    def describe(self, line: int | None, byte: int) -> str:
+        """Where a program was, given the line that it last read or else how many bytes it took."""
+
+
+class SplitInput:
+    def __init__(self, recipe: Recipe, split: Split) -> None:
+        self._format, self._split = input_format(recipe.input_format), split
+        self.digest = ""
+
+    def streams(self) -> Iterator[Iterator[Batch]]:
+        yield self._batches()
+
+    def _batches(self) -> Iterator[Batch]:
+        digest, count = hashlib.sha256(), 0
+        check_unchanged(self._split.file)
+        for records in self._format.read(self._split):
+            digest.update(bytes_of(records.lines))
+            yield RecordBatch(np.arange(count, count + len(records.ids)), records)
+            count += len(records.ids)
+        check_unchanged(self._split.file)
+        self.digest = digest.hexdigest()
+
+    def describe(self, line: int | None, byte: int) -> str:
+        url, left = self._split.file.url, max(byte - 1, 0) if line is None else line
+        for ids, lines in self._format.read(self._split):
+            starts = offsets_of(lines) if line is None else np.arange(len(lines) + 1)
+            if left < starts[-1]:
+                offset = ids[np.searchsorted(starts, left, "right") - 1]
+                return f"{url} at offset {offset}" + (" or before (it reads ahead)" if line is None else "")
+            left -= int(starts[-1])
+        return f"{url}, at the end of the split that begins at offset {self._split.start}"
+
+
+def check_unchanged(file: InputFile) -> None:
+    filesystem, path = filesystems.locate(file.url)
+    try:
+        filesystem.invalidate_cache()
+        info = filesystem.info(path)
+    except FileNotFoundError:
+        raise InputChangedError(f"{file.url} has been removed since the job was submitted") from None
+    if (info["size"], filesystems.stamp(info)) != (file.size, file.modified):
+        raise InputChangedError(f"{file.url} has changed since the job was submitted")
+
+
+class GroupInput:
+    def __init__(self, recipe: Recipe, stage: Stage, streams: Sequence[Sequence[Segment]], scratch: Path) -> None:
+        self._recipe, self._stage, self._streams, self._scratch = recipe, stage, streams, scratch
+        self.digest = segments_digest([segment for stream in streams for segment in stream])
+
+    def streams(self) -> Iterator[Iterator[Batch]]:
+        self._count = 0
+        return map(self._batches, self._streams)
+
+    def _batches(self, segments: Sequence[Segment]) -> Iterator[Batch]:
+        recipe, previous = self._recipe, None
+        runs = [Run(self._run(segment, origin), segment.blob.size) for origin, segment in enumerate(segments)]
+        for entries in merge(runs, recipe, self._scratch):
+            groups = group_keys(entries["key"], recipe.keys) if self._stage == "reduce" else entries["key"]
+            units = np.cumsum(differs_from_previous(groups, previous)) + (self._count - 1)
+            previous, self._count = groups[-1].as_py(), int(units[-1]) + 1
+            yield GroupBatch(units, entries, recipe.program(self._stage).input_separator)
+
+    def _run(self, segment: Segment, origin: int) -> Iterator[pa.RecordBatch]:
+        combined = self._stage == "reduce" and self._recipe.combiner is not None
+        for batch in with_order(read_entries(segment), self._recipe.keys, may_descend=combined):
+            yield batch.drop_columns("numbers").append_column("origin", to_arrow(np.full(len(batch), origin, np.int32)))
+
+    def describe(self, line: int | None, byte: int) -> str:
+        place = f"byte {byte} or before" if line is None else f"line {line + 1}"
+        return f"the sorted map output, at {place}"
+
+
+def segments_digest(segments: Sequence[Segment]) -> str:
+    return value_digest([segment.blob for segment in segments])
+
+
+def stage_input(order: Order, stage: Stage, mapped: Result | None, scratch: Path) -> StageInput:
+    """What the stage has to read. A combiner reads `mapped`, its own task's map output."""
+    recipe = order.job.recipe
+    if stage == "reduce":
+        return GroupInput(recipe, stage, [order.segments], scratch)
+    if stage == "combine" and mapped:
+        return GroupInput(recipe, stage, [[segment] for segment in mapped.segments()], scratch)
+    assert order.split
+    return SplitInput(recipe, order.split)

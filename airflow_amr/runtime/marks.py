@@ -1,0 +1,54 @@
+"""The file in which a program claims how much it had printed each time that it read a line.
+
+It begins with the interpreter's version, padded to 16 bytes. The rest is 32-bit integers in the machine's byte order. A
+negative one adds to the bytes that have been passed on; any other is a mark, and counts the bytes printed beyond those.
+There is a mark for each line as it is read, at least one at the end of input, and one at exit.
+"""
+
+import os
+import platform
+from pathlib import Path
+
+import numpy as np
+
+from airflow_amr.storage.columns import FileColumn
+from airflow_amr.storage.lines import Ints
+
+MARKS_VARIABLE = "AMR_MARKS"
+_HEADER_BYTES = 16
+
+
+class MarkWriter:
+    """For the runtime's own programs, which handle many lines at once and know what each one printed."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._stream = (path or Path(os.environ[MARKS_VARIABLE])).open("wb")
+        self._stream.write(platform.python_version().ljust(_HEADER_BYTES).encode())
+
+    def lines_read(self, printed_before: Ints, printed: int) -> None:
+        """Some lines were read and `printed` bytes printed: so many of those before each line."""
+        self._stream.write(printed_before.astype(np.int32).data)
+        if printed:
+            self._stream.write(np.int32(-printed).tobytes())
+
+    def close(self) -> None:
+        self.lines_read(np.zeros(1, np.int64), 0)
+        self._stream.close()
+
+
+def interpreter_version(path: Path) -> str:
+    with path.open("rb") as stream:
+        return stream.read(_HEADER_BYTES).decode("ascii", "replace").strip()
+
+
+def read_positions(path: Path, scratch: Path) -> FileColumn:
+    """The bytes printed by the time of each mark."""
+    positions, passed_on = FileColumn.empty(scratch), 0
+    with path.open("rb") as stream:
+        stream.seek(_HEADER_BYTES)
+        while len(data := stream.read(1 << 18)) >= 4:
+            numbers = np.frombuffer(data, np.int32, len(data) // 4)
+            totals = passed_on - np.cumsum(np.minimum(numbers, 0), dtype=np.int64)
+            positions.append((totals + numbers)[numbers >= 0])
+            passed_on = totals[-1]
+    return positions

@@ -1,0 +1,52 @@
+"""Cuts printed lines into keys and values, as Hadoop Streaming does."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from airflow_amr.model.recipe import Program
+from airflow_amr.storage.lines import Binaries, Ints, Lines, binaries, bytes_of, join, offsets_of, take
+
+
+class Pairs(NamedTuple):
+    keys: Binaries
+    values: Lines
+
+
+def split_pairs(lines: Lines, program: Program) -> Pairs:
+    return _pairs(lines, _key_ends(lines, program), len(program.output_separator))
+
+
+def as_part_lines(lines: Lines, program: Program, separator: bytes) -> Lines:
+    """The lines as a part file holds them: `key separator value`, so that one with no value gains a separator."""
+    key_ends = _key_ends(lines, program)
+    if separator == program.output_separator and (key_ends < offsets_of(lines)[1:] - 1).all():
+        return lines
+    keys, values = _pairs(lines, key_ends, len(program.output_separator))
+    return join(keys, separator, values)
+
+
+def _key_ends(lines: Lines, program: Program) -> Ints:
+    """Where each line's key ends: at its Nth separator, or else at its LF."""
+    offsets, data, separator = offsets_of(lines), np.frombuffer(bytes_of(lines), np.uint8), program.output_separator
+    line_ends = offsets[1:] - 1
+    if not program.key_fields:
+        return line_ends
+    found = np.flatnonzero(data == separator[0])
+    for index, code in enumerate(separator[1:], 1):
+        found = found[data[np.minimum(found + index, len(data) - 1)] == code]
+    if program.key_fields == 1 and len(found) == len(lines) and ((found >= offsets[:-1]) & (found < line_ends)).all():
+        return found
+    found = np.append(found, len(data))
+    ends = offsets[:-1] - 1
+    for _ in range(program.key_fields):  # Hadoop looks for the next separator one byte after the start of the last
+        ends = found[np.minimum(np.searchsorted(found, ends + 1), len(found) - 1)]
+    return np.minimum(ends, line_ends)
+
+
+def _pairs(lines: Lines, key_ends: Ints, separator_size: int) -> Pairs:
+    offsets = offsets_of(lines)
+    cuts = np.empty(3 * len(lines) + 1, np.int64)
+    cuts[0::3], cuts[1::3], cuts[2::3] = offsets, key_ends, np.minimum(key_ends + separator_size, offsets[1:] - 1)
+    pieces, keys = binaries(cuts, bytes_of(lines)), np.arange(0, 3 * len(lines), 3)
+    return Pairs(take(pieces, keys), take(pieces, keys + 2))

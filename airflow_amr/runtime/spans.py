@@ -1,0 +1,42 @@
+"""Turns a program's marks into spans: for each reading, how many rows had been printed before each unit."""
+
+from pathlib import Path
+
+from airflow_amr.model.receipt import Reading
+from airflow_amr.model.value import Stage
+from airflow_amr.storage.columns import Column, FileColumn
+
+
+def readings_of(stage: Stage) -> tuple[Reading, ...]:
+    return ("eager",) if stage == "map" else ("late", "eager")
+
+
+class SpanBuilder:
+    """Collects the spans of a stage's processes. One that does not account for its output makes the stage one span."""
+
+    def __init__(self, stage: Stage, scratch: Path) -> None:
+        self._stage, self._rows = stage, 0
+        self._bounds = {reading: FileColumn.empty(scratch) for reading in readings_of(stage)}
+
+    def add(self, positions: Column, unit_starts: Column, lines: int, row_ends: Column) -> None:
+        """One process's marks, the lines at which its units began, and the bytes at which its rows ended."""
+        printed = row_ends[-1] if len(row_ends) else 0
+        accounted = len(positions) > lines and positions[-1] == printed and positions.ascends()
+        # What a reducer prints at the end of input is its last group's. What a mapper prints then is no one record's.
+        if not accounted or (self._stage == "map" and positions[lines] != printed):
+            self.give_up()
+        for reading, bounds in self._bounds.items():
+            for index, starts in enumerate(unit_starts.blocks()):
+                rows = row_ends.search(positions.take(starts + (reading == "late")), "right")
+                if self._stage == "combine" and index == 0:
+                    rows[0] = 0  # a heading would come once for each partition, so it cannot be the task's
+                bounds.append(rows + self._rows)
+        self._rows += len(row_ends)
+
+    def give_up(self) -> None:
+        self._bounds = {}
+
+    def finish(self) -> dict[Reading, FileColumn]:
+        for bounds in self._bounds.values():
+            bounds.append([self._rows])
+        return self._bounds

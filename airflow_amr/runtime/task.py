@@ -1,0 +1,88 @@
+"""Runs one attempt as a worker: its stages, then its receipt."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import date, datetime
+from pathlib import Path
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from airflow_amr.model.errors import DamagedError, InputChangedError, MalformedError, ProgramError, UsageError
+from airflow_amr.model.job import Job, Order
+from airflow_amr.model.receipt import Failure, Receipt, Result, file_name
+from airflow_amr.model.value import value_digest
+from airflow_amr.runtime.inputs import stage_input
+from airflow_amr.runtime.program import ProgramRun
+from airflow_amr.runtime.reporter import Reporter
+from airflow_amr.runtime.stage import run_stage
+from airflow_amr.runtime.workspace import Workspace, unpack_bundle
+from airflow_amr.storage import filesystems
+from airflow_amr.storage.blobs import store, write_segments
+from airflow_amr.storage.signing import SigningKey, seal
+
+
+def run_task(
+    order: Order, worker: str, scratch: Path, key: SigningKey | None, progress: Callable[[], None] = lambda: None
+) -> str:
+    """Store the attempt's files and its receipt in the order's folder, and return the receipt's digest.
+
+    A failure of the job's own is reported in the receipt, so that an engine never holds it against the host.
+    """
+    day, reporter = today(order.job), Reporter(order.job.recipe.reporter_prefix)
+    results: list[Result] = []
+    failure = None
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
+        own = Path(name)
+        made, container = own / "made", own / "container"
+        made.mkdir()
+        container.mkdir()
+        filesystems.make_folder(order.folder)
+        try:
+            workspace = Workspace(order, worker, unpack_bundle(order.job.bundle_file, scratch / "bundles"), container)
+            for stage in order.stages:
+                source = stage_input(order, stage, results[0] if results else None, own)
+                run = ProgramRun(workspace, stage, own, reporter, progress)
+                results.append(run_stage(order.job, stage, run, source, made, own))
+            for file in made.iterdir():
+                store(file, order.folder)
+        except (ProgramError, UsageError, InputChangedError, DamagedError, MalformedError, OSError) as error:
+            results, failure = [], _failure(error)
+        stages = tuple(result.receipt for result in results)
+        receipt = Receipt(
+            order.job.id,
+            order.attempt,
+            value_digest(order),
+            worker,
+            day,
+            stages,
+            failure,
+            reporter.counters,
+            reporter.status,
+            reporter.tail,
+        )
+        subjects = {"order": receipt.order} | {stage.stage: file_name(stage.output) for stage in stages}
+        (blob,) = write_segments(own, [[seal(receipt, subjects, key)]])
+        store(own / blob.digest, order.folder)
+    return blob.digest
+
+
+def _failure(error: Exception) -> Failure:
+    match error:
+        case ProgramError():
+            return Failure("program", str(error))
+        case UsageError():
+            return Failure("usage", str(error))
+        case InputChangedError():
+            return Failure("input-changed", str(error))
+        case DamagedError():
+            return Failure("damaged-input", str(error), error.url)
+        case MalformedError():
+            return Failure("malformed-input", f"Its input is not valid map output: {error}.")
+    return Failure("outage", str(error))
+
+
+def today(job: Job) -> str:
+    """The date that the job's programs see."""
+    with suppress(KeyError, ValueError, ZoneInfoNotFoundError):
+        return datetime.now(ZoneInfo((job.variables | job.recipe.variables)["TZ"])).date().isoformat()
+    return date.today().isoformat()

@@ -1,0 +1,155 @@
+"""The folder, environment and command line that Hadoop Streaming would give a program."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import airflow_amr
+from airflow_amr.model.job import Order, Segment, task_index
+from airflow_amr.model.recipe import OWN_PYTHON
+from airflow_amr.model.value import Stage, value_digest
+from airflow_amr.runtime.marks import MARKS_VARIABLE
+from airflow_amr.runtime.process import Launch, Limits
+from airflow_amr.storage import filesystems
+from airflow_amr.storage.blobs import copy_segments
+
+SHIM_FOLDER = Path(__file__).with_name("shim")
+
+# Like YARN's own whitelist: what a program needs from its host, and none of Airflow's settings or secrets.
+_HOST_VARIABLES = re.compile(
+    r"PATH|HOME|USER|LOGNAME|LD_LIBRARY_PATH|PYTHONPATH|PYENV_(ROOT|VERSION)|JAVA_HOME"
+    r"|HADOOP_(\w+_)?HOME|HADOOP_CONF_DIR|HADOOP_TOKEN_FILE_LOCATION|NM_HOST|CONTAINER_ID"
+)
+_OLD_NAMES = {
+    "mapreduce_job_id": "mapred_job_id",
+    "mapreduce_task_id": "mapred_tip_id",
+    "mapreduce_task_attempt_id": "mapred_task_id",
+    "mapreduce_task_partition": "mapred_task_partition",
+    "mapreduce_task_ismap": "mapred_task_is_map",
+    "mapreduce_task_output_dir": "mapred_work_output_dir",
+    "mapreduce_map_input_file": "map_input_file",
+    "mapreduce_map_input_start": "map_input_start",
+    "mapreduce_map_input_length": "map_input_length",
+}
+
+
+def unpack_bundle(bundle: Segment, cache: Path) -> Path:
+    """The job's programs and side files, unpacked once for all the tasks that share `cache`."""
+    unpacked = cache / bundle.blob.digest
+    if not unpacked.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as name:
+            draft = Path(name, "files")
+            draft.mkdir()
+            with tarfile.open(copy_segments([bundle], Path(name))) as archive:
+                # The bundle is the job's own code, which is trusted, and it has just matched its digest.
+                archive.extraction_filter = lambda member, _: member
+                archive.extractall(draft)
+            with suppress(OSError):  # another task was quicker
+                draft.rename(unpacked)
+    return unpacked
+
+
+@dataclass
+class Workspace:
+    order: Order
+    worker: str
+    files: Path
+    """The unpacked bundle."""
+    folder: Path
+    """An empty folder: the only one that a confined program may write in."""
+    limits: Limits = field(default_factory=Limits)
+    spawn: Callable[..., "subprocess.Popen[Any]"] = subprocess.Popen
+    guarded: bool = False
+    """Have the shim stand in for confinement."""
+
+    def __post_init__(self) -> None:
+        self.cwd, self.marks, self.side_output = (self.folder / name for name in ("cwd", "marks", "side-output"))
+        for folder in (self.cwd, self.folder / "tmp", self.side_output):
+            folder.mkdir()
+        for file in self.files.iterdir():
+            (self.cwd / file.name).symlink_to(file)
+
+    def launch(self, stage: Stage) -> Launch:
+        job = self.order.job
+        argv = list(job.recipe.program(stage).argv)
+        environment = self._environment()
+        if argv[0] == OWN_PYTHON:
+            argv[0] = sys.executable
+            package = str(Path(airflow_amr.__file__).parents[1])
+            _prepend_path(environment, package)
+            environment |= {MARKS_VARIABLE: str(self.marks), "OPENBLAS_NUM_THREADS": "1"}
+            environment |= self._shim_variables(environment, stage, capture=False, marks=self.folder / "version")
+        else:
+            argv[0] = self._find(argv[0], environment)
+            if _is_python(argv):
+                environment |= self._shim_variables(environment, stage, job.capture, self.marks)
+        return Launch(argv, self.cwd, environment, job.recipe.timeout_seconds, self.limits, self.spawn)
+
+    def _find(self, command: str, environment: dict[str, str]) -> str:
+        if (self.cwd / command).is_file():
+            return str(self.cwd / command)
+        return shutil.which(command, path=environment.get("PATH")) or command
+
+    def _shim_variables(self, environment: dict[str, str], stage: Stage, capture: bool, marks: Path) -> dict[str, str]:
+        _prepend_path(environment, str(SHIM_FOLDER))
+        return {
+            "AMR_SHIM_SEED": str(int(value_digest((self.order.job.seed, self.order.task, stage))[:15], 16)),
+            "AMR_SHIM_MARKS": str(marks),
+            "AMR_SHIM_CAPTURE": "yes" if capture else "",
+            "AMR_SHIM_GUARD": str(self.folder) if self.guarded else "",
+        }
+
+    def _environment(self) -> dict[str, str]:
+        job = self.order.job
+        host = {name: value for name, value in os.environ.items() if _HOST_VARIABLES.fullmatch(name)}
+        task = self._task_variables()
+        own = {"AMR_WORKER": self.worker, "TMPDIR": str(self.folder / "tmp"), "PWD": str(self.cwd)}
+        return (
+            host | job.variables | job.recipe.variables | task | {_OLD_NAMES[name]: task[name] for name in task} | own
+        )
+
+    def _task_variables(self) -> dict[str, str]:
+        order, split = self.order, self.order.split
+        time, _, serial = order.job.id.partition("-")
+        job = f"{time}_{int(serial, 16):04d}"
+        task = f"{job}_{order.task[0]}_{task_index(order.task):06d}"
+        variables = {
+            "mapreduce_job_id": f"job_{job}",
+            "mapreduce_task_id": f"task_{task}",
+            "mapreduce_task_attempt_id": f"attempt_{task}_{order.number}",
+            "mapreduce_task_partition": str(task_index(order.task)),
+            "mapreduce_task_ismap": "true" if split else "false",
+            "mapreduce_task_output_dir": str(self.side_output),
+        }
+        if split:
+            url = split.file.url
+            variables["mapreduce_map_input_file"] = f"file:{url}" if filesystems.is_local(url) else url
+            variables["mapreduce_map_input_start"] = str(split.start)
+            variables["mapreduce_map_input_length"] = str(split.length)
+        return variables
+
+
+def _prepend_path(environment: dict[str, str], folder: str) -> None:
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, environment.get("PYTHONPATH")]))
+
+
+def _is_python(argv: list[str]) -> bool:
+    """Whether the command starts a Python interpreter, by its name or its shebang."""
+    python = re.compile(r"(^|[/ ])(python|pypy)[\d.]*(\s|$)")
+    words = [word for word in argv if "=" not in word][:2] if Path(argv[0]).name == "env" else argv[:1]
+    if python.search(Path(words[-1]).name):
+        return True
+    with suppress(OSError), Path(argv[0]).open("rb") as program:
+        line = program.readline(256).decode(errors="replace")
+        return line.startswith("#!") and bool(python.search(line))
+    return False

@@ -1,0 +1,45 @@
+"""Ends a job's waves and removes its files."""
+
+from airflow_amr.ledger import jobs
+from airflow_amr.model.job import attempt_name
+from airflow_amr.model.manifest import Manifest
+from airflow_amr.model.plan import Plan
+from airflow_amr.slice.slice import Slice
+from airflow_amr.storage import filesystems
+
+
+def kill_waves(amr: Slice, plan: Plan) -> None:
+    with amr.ledger.reading() as db:
+        live = [wave.id for wave in jobs.waves_of(db, plan.job.id).values() if wave.live]
+    for wave_id in live:
+        if plan.engine == amr.settings.engine:
+            amr.engine.kill(wave_id)
+        with amr.ledger.writing() as db:
+            jobs.close_wave(db, plan.job.id, wave_id)
+
+
+def discard(amr: Slice, plan: Plan) -> None:
+    """For a job that will never publish. Evidence is kept elsewhere, and stands alone."""
+    kill_waves(amr, plan)
+    filesystems.remove(plan.job.work)
+    filesystems.remove(plan.audit_folder)
+
+
+def remove_work(manifest: Manifest, *, keep_for_refinement: bool) -> None:
+    """Refining a wide span needs the job's programs and its map output. Nothing else outlives publication."""
+    job, policy = manifest.job, manifest.policy
+    refinable = policy and any(
+        not stage.exact and policy.mode(stage.stage) == "confined"
+        for each in manifest.attempts
+        for stage in each.stages
+    )
+    kept: dict[str, set[str]] = {job.work: set(), manifest.audit_folder: set()}
+    if keep_for_refinement and refinable:
+        kept[manifest.audit_folder] = {job.bundle.digest}
+        if job.recipe.reducers:
+            kept[job.work] = {attempt_name(each.task, each.number) for each in manifest.attempts if each.split}
+    for folder, names in kept.items():
+        for url in (
+            [f"{folder}/{name}" for name in filesystems.list_names(folder) if name not in names] if names else [folder]
+        ):
+            filesystems.remove(url)

@@ -1,0 +1,176 @@
+"""What to audit, what to run, and when to stop. This takes values and returns values."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from airflow_amr.model.attempt import Attempt
+from airflow_amr.model.errors import AmrError, AuditError, OutageError, ProgramError, UsageError
+from airflow_amr.model.job import task_stage
+from airflow_amr.model.value import Stage
+from airflow_amr.model.verdict import Policy
+
+MAX_ATTEMPTS = 4
+_ALL_STAGES: frozenset[Stage] = frozenset(("map", "combine", "reduce"))
+
+
+class Audit(NamedTuple):
+    attempt: Attempt
+    whole: frozenset[Stage]
+    stateful: frozenset[Stage]
+
+
+class Run(NamedTuple):
+    task: str
+    input: str
+    had_it: frozenset[str]
+    """Workers to keep off if any other is left."""
+
+
+@dataclass
+class Decision:
+    audits: list[Audit] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    accepted: dict[str, Attempt] = field(default_factory=dict)
+    maps: tuple[int, ...] = ()
+    """The number of each map's accepted attempt, once all have one."""
+    barred: frozenset[str] = frozenset()
+    failure: AmrError | None = None
+
+
+@dataclass
+class Situation:
+    attempts: Mapping[str, Sequence[Attempt]]
+    """For every task, maps first."""
+    reduce_inputs: Callable[[tuple[int, ...]], Mapping[str, str]]
+    policy: Policy | None
+    auditing: bool
+    """Whether an attempt needs a verdict before it is accepted."""
+    quarantined: frozenset[str]
+    max_failures: int
+
+
+def decide(situation: Situation) -> Decision:
+    return _Decider(situation).decide()
+
+
+class _Decider:
+    def __init__(self, situation: Situation) -> None:
+        self._situation = situation
+        everything = [attempt for history in situation.attempts.values() for attempt in history]
+        self._decision = Decision(barred=frozenset(each.worker for each in everything if each.state == "wrong"))
+        self._distrusted = self._decision.barred | situation.quarantined
+        self._stateful: frozenset[Stage] = frozenset(
+            stage.stage
+            for each in everything
+            if each.verdict and each.verdict.policy == situation.policy
+            for stage in each.verdict.stages
+            if (stage.outcome, stage.method, stage.exact) == ("passed", "whole", False)
+        )
+        # A mapper's false row may be what crashed the reducer, so the user is not blamed until that is ruled out.
+        self._reducer_crashed = any(
+            task_stage(each.task) == "reduce" and _failure_kind(each) in ("program", "usage", "malformed-input")
+            for each in everything
+        )
+        self._auditing = situation.policy is not None and (situation.auditing or self._reducer_crashed)
+
+    def decide(self) -> Decision:
+        decision, attempts = self._decision, self._situation.attempts
+        maps = [task for task in attempts if task_stage(task) == "map"]
+        for task in maps:
+            self._decide_task(task, "")
+        inputs: Mapping[str, str] = {}
+        if len(decision.accepted) == len(maps):
+            decision.maps = tuple(decision.accepted[task].number for task in maps)
+            inputs = self._situation.reduce_inputs(decision.maps)
+        for task in list(attempts)[len(maps) :]:
+            # A reducer is judged on the input that it was given, even if that has since been replaced.
+            for attempt in attempts[task]:
+                if attempt.input != inputs.get(task) and attempt.state == "unaudited" and self._auditing:
+                    decision.audits.append(Audit(attempt, self._whole(attempt), self._stateful))
+            if task in inputs:
+                self._decide_task(task, inputs[task])
+        return decision
+
+    def _decide_task(self, task: str, given: str) -> None:
+        decision, everything = self._decision, self._situation.attempts[task]
+        history = [each for each in everything if each.input == given and each.state != "abandoned"]
+        last = history[-1] if history else None
+        if last and last.state == "running":
+            return
+        if last and self._auditing and self._needs_audit(last):
+            decision.audits.append(Audit(last, self._whole(last), self._stateful))
+        elif last and last.state in ("unaudited", "passed"):
+            decision.accepted[task] = last
+        elif last and last.state == "unverifiable":
+            decision.failure = AuditError(f"Task {task} is unverifiable, and nobody is blamed. {last.reason}")
+        elif self._exhausted(history):
+            decision.failure = give_up(task, history)
+        else:
+            decision.runs.append(Run(task, given, frozenset(each.worker for each in history if each.worker)))
+
+    def _needs_audit(self, attempt: Attempt) -> bool:
+        if attempt.state not in ("passed", "unverifiable") or not attempt.verdict:
+            return attempt.state == "unaudited"
+        whole = self._whole(attempt)
+        sampled = any(stage.method == "sample" and stage.stage in whole for stage in attempt.verdict.stages)
+        return attempt.verdict.policy != self._situation.policy or (sampled and attempt.state == "passed")
+
+    def _whole(self, attempt: Attempt) -> frozenset[Stage]:
+        rerun = any(each.state == "wrong" for each in self._situation.attempts[attempt.task])
+        fed_a_crash = self._reducer_crashed and task_stage(attempt.task) == "map"
+        return _ALL_STAGES if rerun or fed_a_crash or attempt.worker in self._distrusted else self._stateful
+
+    def _exhausted(self, history: Sequence[Attempt]) -> bool:
+        limit, crashes = self._situation.max_failures, sum(_failure_kind(each) == "program" for each in history)
+        return crashes >= limit or len(history) >= max(MAX_ATTEMPTS, limit if crashes else 0)
+
+
+def _failure_kind(attempt: Attempt) -> str | None:
+    return (
+        attempt.receipt.failure.kind
+        if attempt.state == "failed" and attempt.receipt and attempt.receipt.failure
+        else None
+    )
+
+
+def give_up(task: str, history: Sequence[Attempt]) -> AmrError:
+    """The error for a task that none of these attempts has done, of the kind that says what to do about it."""
+    workers = ", ".join(dict.fromkeys(each.worker for each in history if each.worker)) or "no worker"
+    tried = f"Task {task} was tried {len(history)} time{'s' * (len(history) != 1)}, on {workers}"
+    last = {each.state: each for each in history} | {_failure_kind(each): each for each in history}
+    if "wrong" in last:
+        return AuditError(
+            f"{tried}, and no worker's output equalled the auditor's, so nobody is blamed. {last['wrong'].reason} "
+            "Either all of them are at fault, or the program behaves differently in a replay: look for what it reads "
+            'from its host, and for writes or connections that it lets fail (replay="unconfined" allows those).'
+        )
+    for kind, error in (("program", ProgramError), ("usage", UsageError), ("damaged", AuditError)):
+        if kind in last:
+            return error(f"{tried}. {last[kind].reason}")
+    return OutageError(f"{tried}. The last attempt was lost: {history[-1].reason}")
+
+
+class Blame(NamedTuple):
+    wrong: Attempt
+    witness: Attempt
+    """Another worker's attempt, whose output equals the auditor's whole replay."""
+
+
+def proven(history: Sequence[Attempt]) -> Iterator[Blame]:
+    """Rule 2: the wrong attempts at one task that another worker has now shown to be so."""
+    for wrong in history:
+        if wrong.state != "wrong" or wrong.blame or not wrong.verdict:
+            continue
+        finding = wrong.verdict.stages[-1]
+        for witness in history:
+            if witness.state == "passed" and witness.verdict and witness.worker != wrong.worker:
+                replayed = {
+                    digest
+                    for stage in witness.verdict.stages
+                    if stage.stage == finding.stage
+                    for digest in stage.replay_digests
+                }
+                if replayed & set(finding.replay_digests):
+                    yield Blame(wrong, witness)
+                    break

@@ -1,0 +1,149 @@
+"""Hands waves to the engine, and pins the receipt of each attempt that ends."""
+
+import logging
+import re
+import secrets
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from airflow_amr.audit.pin import pin
+from airflow_amr.engines.base import Ended, Wave
+from airflow_amr.ledger import attempts, chain, jobs, keys
+from airflow_amr.model.attempt import Attempt
+from airflow_amr.model.errors import AuditError, DamagedError, InputChangedError
+from airflow_amr.model.job import Order, task_stage
+from airflow_amr.model.plan import WaveRecord
+from airflow_amr.model.receipt import Failure
+from airflow_amr.runtime.inputs import check_unchanged
+from airflow_amr.slice.decision import Decision, Run, give_up
+from airflow_amr.slice.tracking import TrackedJob
+from airflow_amr.storage.blobs import segment_chunks
+
+log = logging.getLogger(__name__)
+
+MAX_LIVE_WAVES = 3
+_LONGEST_REASON = 6000
+
+
+def printable(text: str) -> str:
+    """A worker's words, cut short and without control characters, so that they cannot take over a terminal."""
+    return re.sub(r"[^\t\n -~\xa0-\ud7ff\ue000-\U0010ffff]", "\ufffd", text[:_LONGEST_REASON])
+
+
+class Dispatcher:
+    def __init__(self, job: TrackedJob) -> None:
+        self._job, self._engine = job, job.amr.engine
+        self.live: dict[str, Wave] = {}
+        for record in [record for record in job.waves.values() if record.live]:
+            wave = job.wave(record)
+            if self._engine.attach(wave):
+                log.info("Reattached to wave %s.", wave.id)
+                self.live[wave.id] = wave
+            else:
+                self._close(wave, "abandoned", "")
+
+    def start(self, decision: Decision, quarantined: frozenset[str]) -> None:
+        """Tasks that must keep off the same workers go in one wave."""
+        available, barred = self._engine.workers(), decision.barred | quarantined
+        if available is not None and not available - barred:
+            raise self._no_worker(decision, available, quarantined)
+        waves: dict[tuple[str, frozenset[str]], list[Run]] = defaultdict(list)
+        for run in decision.runs:
+            fresh = available is None or available - barred - run.had_it
+            waves[task_stage(run.task), barred | run.had_it if fresh else barred].append(run)
+        for (stage, avoid), runs in list(waves.items())[: MAX_LIVE_WAVES - len(self.live)]:
+            self._submit(runs, avoid, decision.maps if stage == "reduce" else ())
+
+    def _no_worker(self, decision: Decision, available: frozenset[str], quarantined: frozenset[str]) -> AuditError:
+        causes = {
+            "quarantined": available & quarantined,
+            "barred from this job": available & decision.barred - quarantined,
+        }
+        listed = "; ".join(f"{cause}: {', '.join(sorted(names))}" for cause, names in causes.items() if names)
+        task = decision.runs[0].task
+        wrong = [attempt for attempt in self._job.attempts[task] if attempt.state == "wrong"]
+        advice = give_up(task, wrong) if wrong else "Add workers, or release one with `amr workers release NAME`."
+        return AuditError(f"No worker is left to run task {task} ({listed or 'none is up'}). {advice}")
+
+    def _submit(self, runs: Sequence[Run], avoid: frozenset[str], maps: tuple[int, ...]) -> None:
+        job = self._job
+        record = WaveRecord(f"amr-{job.id}-{len(job.waves)}", avoid, maps)
+        started = [Attempt(run.task, len(job.attempts[run.task]), record.id, input=run.input) for run in runs]
+        with job.writing() as db:
+            jobs.add_wave(db, job.id, record)
+            attempts.add(db, job.id, started)
+        job.waves[record.id] = record
+        for attempt in started:
+            job.remember(attempt)
+        tasks = (
+            ", ".join(run.task for run in runs) if len(runs) < 5 else f"{len(runs):,} {task_stage(runs[0].task)} tasks"
+        )
+        log.info("Running %s%s.", tasks, f", keeping off {', '.join(sorted(avoid))}" if avoid else "")
+        wave = self.live[record.id] = job.wave(record)
+        self._engine.submit(wave)
+
+    def collect(self) -> None:
+        for wave in list(self.live.values()):
+            status = self._engine.poll(wave)
+            for ended in status.ended:
+                if (attempt := self._job.find(ended.attempt)).state == "running":
+                    self._pin(attempt, ended, wave)
+            if status.done:
+                self._close(wave, "lost", status.reason or "its wave ended without it")
+                del self.live[wave.id]
+
+    def _close(self, wave: Wave, state: str, reason: str) -> None:
+        job = self._job
+        with job.writing() as db:
+            for order in wave.orders:
+                if (attempt := job.find(order.attempt)).state == "running":
+                    job.update(db, attempt, state=state, reason=printable(reason))
+            jobs.close_wave(db, job.id, wave.id)
+        job.waves[wave.id] = replace(job.waves[wave.id], live=False)
+
+    def _pin(self, attempt: Attempt, ended: Ended, wave: Wave) -> None:
+        job, order, sealed, failure = self._job, self._job.order(attempt), None, None
+        values: dict[str, object] = {
+            "worker": ended.worker,
+            "started": ended.started,
+            "ended": ended.ended or time.time(),
+        }
+        state, reason = "lost", ended.reason
+        if ended.worker in wave.avoid:
+            reason = f"it ran on {ended.worker}, which it had to keep off"
+        elif ended.receipt is not None:
+            with job.amr.ledger.reading() as db:
+                enrolled = keys.held_by(db, ended.worker)
+            try:
+                sealed, receipt = pin(order, ended.worker, ended.receipt, enrolled)
+            except DamagedError as error:
+                state, reason = "damaged", f"Its receipt cannot be used, and nobody is blamed: {error}."
+            else:
+                failure = receipt.failure
+                state, reason = ("failed", failure.message) if failure else ("unaudited", "")
+                # The seed is drawn only now that the worker is committed, and stored so that no retry draws again.
+                values |= {"receipt_digest": ended.receipt, "seed": secrets.token_hex(32)}
+                values["units"] = receipt.stages[0].units if receipt.stages else 0
+        with job.writing() as db:
+            entry = chain.append(db, sealed) if sealed else None
+            attempt = job.update(db, attempt, state=state, reason=printable(reason), receipt_entry=entry, **values)
+        if state != "unaudited":
+            log.warning("%s on %s is %s: %s", attempt.name, ended.worker or "no worker", state, attempt.reason)
+        if failure:
+            self._check_excuse(order, failure)
+
+    def _check_excuse(self, order: Order, failure: Failure) -> None:
+        """A worker says that its input let it down. That is believed only if we find the same."""
+        try:
+            if order.split and failure.kind != "program":
+                check_unchanged(order.split.file)
+            for segment in (order.job.bundle_file, *order.segments) if failure.kind == "damaged-input" else ():
+                if segment.url == failure.url:
+                    deque(segment_chunks(segment), 0)
+        except InputChangedError as error:
+            raise AuditError(f"{error}, so the job is unverifiable. Run it again once its input is complete.") from None
+        except DamagedError as error:
+            self._job.mark_damaged(error)

@@ -1,0 +1,67 @@
+"""Who may write an output. It belongs to the task instance that made it or is making it."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from sqlalchemy import Connection
+
+from airflow_amr.ledger import jobs
+from airflow_amr.model.errors import UsageError
+from airflow_amr.model.job import Split
+from airflow_amr.model.manifest import Owner
+from airflow_amr.model.plan import JobRecord
+from airflow_amr.slice.slice import has_ended
+from airflow_amr.storage import filesystems
+from airflow_amr.storage.datasets import find_dataset
+
+_OUTPUT_NAME = re.compile(r"\.?(part-.*|_SUCCESS(\.crc)?)|_amr|_logs|_temporary|\.DS_Store")
+_WAY_OUT = "Choose another path, or set overwrite=True (amr run --overwrite) to replace it."
+
+
+def _within(inner: str, outer: str) -> bool:
+    return f"{inner}/".startswith(outer.rstrip("/") + "/")
+
+
+def refuse_overlap(output: str, inputs: Iterable[str], splits: Sequence[Split]) -> None:
+    for named in {*inputs, *(split.file.url for split in splits)}:
+        url = os.path.realpath(named) if filesystems.is_local(named) else named
+        if _within(url, output) or _within(output, url):
+            raise UsageError(f"The output {output} overlaps the input {named}. Choose an output folder apart from it.")
+
+
+def refuse_foreign(output: str, owner: Owner, overwrite: bool) -> None:
+    """Only a job's output may be replaced, and only by its owner or with `overwrite`."""
+    filesystem, path = filesystems.locate(output)
+    if filesystems.scheme_of(output) not in ("file", "hdfs", "viewfs", "webhdfs", "swebhdfs"):
+        raise UsageError(f"Cannot publish to {output}: the swap needs atomic renames. Use a local folder or HDFS.")
+    if filesystem.isfile(path):
+        raise UsageError(f"The output {output} is a file. Give the path of a folder that does not exist yet.")
+    names = filesystems.list_names(output)
+    if other := next((name for name in names if not _OUTPUT_NAME.fullmatch(name)), None):
+        raise UsageError(
+            f"The output {output} exists and holds {other!r}, which no job wrote, so it will not be replaced even with "
+            "overwrite. Choose another path, or empty the folder."
+        )
+    if names and not overwrite:
+        dataset = find_dataset(output)
+        if not dataset or dataset.manifest.owner.claim != owner.claim:
+            maker = f", published by {dataset.manifest.owner}" if dataset else ""
+            raise UsageError(f"The output {output} already exists{maker}. {_WAY_OUT}")
+
+
+def take(db: Connection, output: str, owner: Owner, overwrite: bool) -> list[JobRecord]:
+    """Clear the way for a new job, and return the unfinished ones that can now never publish."""
+    displaced = {record.plan.job.id: record for record in jobs.unfinished_for(db, owner)}
+    for record in jobs.leasing(db, output):
+        plan = record.plan
+        # A task in Airflow may be between processes, but a command that has ended will not come back.
+        abandoned = not plan.owner.dag_id and (record.state == "blocked" or has_ended(record.holder))
+        if not (plan.owner.claim == owner.claim or abandoned or (overwrite and plan.output == output)):
+            raise UsageError(
+                f"The output {plan.output} is leased to {plan.owner} (job {plan.job.id}, {record.state}). {_WAY_OUT}"
+            )
+        displaced[plan.job.id] = record
+    for job_id in displaced:
+        jobs.set_state(db, job_id, "superseded", f"A later job, for {owner}, took its place.")
+    return list(displaced.values())

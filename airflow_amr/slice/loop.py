@@ -1,0 +1,220 @@
+"""The one loop: submit, audit, reroute, publish. All that it knows is in the ledger, so any process can resume it."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from airflow_amr.ledger import jobs, workers
+from airflow_amr.model.errors import AmrError, AuditError, DamagedError, OutageError
+from airflow_amr.model.job import task_stage
+from airflow_amr.model.plan import JobState
+from airflow_amr.model.verdict import Policy
+from airflow_amr.slice import blame
+from airflow_amr.slice.auditing import AuditorGroup
+from airflow_amr.slice.cleanup import discard, kill_waves
+from airflow_amr.slice.decision import Decision, Situation, decide
+from airflow_amr.slice.dispatch import Dispatcher
+from airflow_amr.slice.outages import storage_outages
+from airflow_amr.slice.publication import publish
+from airflow_amr.slice.slice import Slice
+from airflow_amr.slice.swap import recover
+from airflow_amr.slice.tracking import DisplacedError, TrackedJob
+
+log = logging.getLogger(__name__)
+
+
+class Progress(NamedTuple):
+    maps: int
+    reduces: int
+    maps_accepted: int
+    reduces_accepted: int
+
+
+class StoppedError(AmrError):
+    """Someone asked for the job to end."""
+
+
+def run_tasks(amr: Slice, job_id: str, *, online: bool = False, detach: bool = False) -> bool:
+    """Run the job's waves and leave its output staged. With `online`, audit each attempt as it ends.
+
+    With `detach`, return False instead of waiting when only the engine has work to do; call again once `waves_done`.
+    """
+    job = TrackedJob.take_over(amr, job_id)
+    with _ending_on_error(job, "failed"):
+        loop = _Loop(job, job.record.policy, auditing=online)
+        if loop.run(detach) is None:
+            return False
+        with job.writing() as db:
+            jobs.set_state(db, job_id, "staged")
+    return True
+
+
+def finish(
+    amr: Slice,
+    job_id: str,
+    policy: Policy | None = None,
+    *,
+    detach: bool = False,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> bool:
+    """Run and audit whatever is left, reroute, and publish. `policy` replaces the one that the job was submitted with.
+
+    It does nothing for a job that is already published. `detach` is as for `run_tasks`.
+    """
+    with amr.ledger.reading() as db, storage_outages():
+        output = jobs.get(db, job_id).plan.output
+    job = TrackedJob.take_over(amr, job_id)
+    with storage_outages():
+        recover(amr, output)
+    with amr.ledger.reading() as db:
+        if jobs.standing(db, job_id)[0] == "published":
+            return True
+    policy = job.record.policy and (policy or job.record.policy)
+    # In Airflow the audit is a task of its own, which can be cleared. Its job's files are kept for that.
+    resumable = bool(policy and job.plan.owner.dag_id)
+    with _ending_on_error(job, "blocked" if resumable else "failed"):
+        with job.writing() as db:
+            jobs.update(db, job_id, policy=policy)
+            jobs.set_state(db, job_id, "running" if job.record.state == "running" else "staged")
+        loop = _Loop(job, policy, auditing=True, on_progress=on_progress)
+        while (decision := loop.run(detach)) is not None:
+            blame.settle_unproven(job)
+            try:
+                publish(job, [decision.accepted[task] for task in job.attempts], policy)
+            except DamagedError as error:
+                job.mark_damaged(error)
+            else:
+                log.info("Published %s%s.", output, "" if policy else ", unaudited")
+                return True
+    return False
+
+
+def audit_share(amr: Slice, job_id: str, policy: Policy, shard: int, shards: int) -> None:
+    """Audit one of `shards` disjoint shares of a staged job's tasks. Rerouting and publishing are left to `finish`."""
+    job = TrackedJob(amr, job_id)
+    if job.record.state == "published":
+        return
+    share, auditors = set(list(job.attempts)[shard::shards]), AuditorGroup(job, policy)
+    with storage_outages():
+        while audits := [each for each in _decide(job, policy, True)[0].audits if each.attempt.task in share]:
+            auditors.start(audits)
+            _wait(amr, 0.5)
+            auditors.collect()
+
+
+def waves_done(amr: Slice, job_id: str) -> bool:
+    """Whether a detached job has something for its driver to do."""
+    job = TrackedJob(amr, job_id)
+    waves = [job.wave(record) for record in job.waves.values() if record.live]
+    return not waves or any(not amr.engine.attach(wave) or amr.engine.poll(wave).done for wave in waves)
+
+
+def stop(amr: Slice, job_id: str) -> None:
+    """End a job that no process is driving, as when its deferred task is killed."""
+    job = TrackedJob.take_over(amr, job_id)
+    with suppress(DisplacedError):
+        _end(job, "failed" if job.record.state == "running" else "blocked", "The job was stopped.")
+
+
+@contextmanager
+def _ending_on_error(job: TrackedJob, state: JobState) -> Iterator[None]:
+    try:
+        with storage_outages():
+            yield
+    except DisplacedError:
+        raise
+    except OutageError as error:
+        # A retry picks the job up where it is. A command has no retry.
+        with suppress(AmrError, OSError):
+            if job.plan.owner.dag_id:
+                with job.writing() as db:
+                    jobs.update(db, job.id, message=str(error))
+            else:
+                _end(job, "failed", str(error))
+        raise
+    except BaseException as error:
+        with suppress(AmrError, OSError):
+            if isinstance(error, AuditError) and not job.plan.owner.dag_id:
+                state = "blocked"
+            _end(job, state, str(error) if isinstance(error, AmrError) else "The job was stopped.")
+        raise
+
+
+def _end(job: TrackedJob, state: JobState, message: str) -> None:
+    with job.writing() as db:
+        jobs.set_state(db, job.id, state, message)
+    kill_waves(job.amr, job.plan)
+    if state == "failed" or not job.plan.owner.dag_id:
+        discard(job.amr, job.plan)
+
+
+def _wait(amr: Slice, seconds: float) -> None:
+    amr.pool.wait(seconds)
+    if amr.stopping.is_set():
+        raise StoppedError("The job was stopped.")
+
+
+def _decide(job: TrackedJob, policy: Policy | None, auditing: bool) -> tuple[Decision, frozenset[str]]:
+    with job.amr.ledger.reading() as db:
+        job.check_held(db)
+        quarantined = workers.quarantined(db)
+    limit = job.plan.job.recipe.max_attempts
+    return decide(Situation(job.attempts, job.reduce_inputs, policy, auditing, quarantined, limit)), quarantined
+
+
+class _Loop:
+    def __init__(
+        self,
+        job: TrackedJob,
+        policy: Policy | None,
+        auditing: bool,
+        on_progress: Callable[[Progress], None] | None = None,
+    ) -> None:
+        self._job, self._policy, self._auditing, self._on_progress = job, policy, auditing, on_progress
+        self._auditors = AuditorGroup(job, policy or Policy())
+        if job.record.message:
+            self._forgive_outages()
+        self._dispatcher = Dispatcher(job)
+        for task in job.attempts:
+            blame.settle(job, task)
+
+    def _forgive_outages(self) -> None:
+        """An earlier driver gave up. Attempts that an outage cost it do not count against this one."""
+        job = self._job
+        with job.writing() as db:
+            jobs.update(db, job.id, message="")
+            for each in list(job.all_attempts()):
+                if each.state == "lost" or (
+                    each.receipt and each.receipt.failure and each.receipt.failure.kind == "outage"
+                ):
+                    job.update(db, each, state="abandoned")
+
+    def run(self, detach: bool) -> Decision | None:
+        """The decision in which every task has an accepted attempt, or None on detaching."""
+        job, dispatcher, auditors = self._job, self._dispatcher, self._auditors
+        try:
+            while True:
+                dispatcher.collect()
+                for attempt in auditors.collect():
+                    blame.settle(job, attempt.task)
+                decision, quarantined = _decide(job, self._policy, self._auditing)
+                self._report(decision)
+                if decision.failure:
+                    raise decision.failure
+                auditors.start(decision.audits)
+                # Audits under way may call for more reruns, and a wave has a fixed cost.
+                if decision.runs and not auditors.busy:
+                    dispatcher.start(decision, quarantined)
+                if not (dispatcher.live or auditors.busy):
+                    return decision
+                if detach and not auditors.busy:
+                    return None
+                _wait(job.amr, job.amr.engine.poll_seconds)
+        finally:
+            auditors.cancel()
+
+    def _report(self, decision: Decision) -> None:
+        if self._on_progress:
+            job, maps = self._job, sum(task_stage(task) == "map" for task in decision.accepted)
+            self._on_progress(Progress(len(job.maps), len(job.reduces), maps, len(decision.accepted) - maps))

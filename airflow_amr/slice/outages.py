@@ -1,0 +1,16 @@
+"""Keeps a storage failure from reading as anything else."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from airflow_amr.model.errors import OutageError, UsageError
+
+
+@contextmanager
+def storage_outages() -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise UsageError(f"{error}. Give this user access, or choose another path.") from error
+    except OSError as error:
+        raise OutageError(f"Storage failed: {error}. Nothing is lost; try again when it is mended.") from error

@@ -1,0 +1,155 @@
+"""Rule 3: copies the accepted output out of the workers' reach, checking it on the way, and only then shows it."""
+
+import os
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from pathlib import Path
+
+from airflow_amr.ledger import attempts, chain, datasets, jobs
+from airflow_amr.model.attempt import Attempt
+from airflow_amr.model.errors import DamagedError, MalformedError, OutageError
+from airflow_amr.model.job import task_index, task_stage
+from airflow_amr.model.manifest import (
+    MANIFEST_NAME,
+    METADATA_FOLDER,
+    STATEMENTS_NAME,
+    SUCCESS_NAME,
+    AcceptedAttempt,
+    Manifest,
+    Part,
+)
+from airflow_amr.model.receipt import segments_in
+from airflow_amr.model.value import Blob, digest_of
+from airflow_amr.model.verdict import Policy
+from airflow_amr.provenance.capture import Pages
+from airflow_amr.replay.rows import part_rows
+from airflow_amr.slice.cleanup import remove_work
+from airflow_amr.slice.settings import cores
+from airflow_amr.slice.swap import recover, sibling, swap
+from airflow_amr.slice.tracking import TrackedJob
+from airflow_amr.storage import filesystems
+from airflow_amr.storage.blobs import HashingWriter, blob_of, segment_chunks
+from airflow_amr.storage.datasets import Dataset
+from airflow_amr.storage.formats import output_format
+from airflow_amr.storage.lines import Bytes
+from airflow_amr.storage.packed import pack
+from airflow_amr.storage.signing import seal
+
+
+def publish(job: TrackedJob, accepted: list[Attempt], policy: Policy | None) -> None:
+    """Raises DamagedError, having published nothing, if a worker's file no longer matches its receipt."""
+    amr, output = job.amr, job.plan.output
+    staged, swapping = sibling(output, job.id), False
+    try:
+        dataset = _Staging(job, staged, policy).fill(accepted)
+        if filesystems.is_local(output) and filesystems.exists(output):
+            _flush(Path(staged))  # the old output is about to go, so the new must survive a power cut
+        with job.writing() as db:
+            jobs.update(db, job.id, dataset=dataset.digest)
+        with job.writing() as db:
+            swapping = True
+            swap(staged, output)
+            datasets.record_published(db, dataset)
+    finally:
+        if not swapping:
+            filesystems.remove(staged)
+    recover(amr, output)
+    remove_work(dataset.manifest, keep_for_refinement=True)
+
+
+def _flush(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def _write(url: str, chunks: Iterable[Bytes]) -> Blob:
+    with filesystems.open_write(url) as stream:
+        return blob_of(chunks, stream)
+
+
+class _Staging:
+    def __init__(self, job: TrackedJob, folder: str, policy: Policy | None) -> None:
+        self._job, self._plan, self._folder, self._policy = job, job.plan, folder, policy
+        self._metadata = f"{folder}/{METADATA_FOLDER}"
+        elsewhere = job.amr.settings.provenance
+        self._apart = f"{job.amr.locate(elsewhere)}/{job.id}" if elsewhere and policy else ""
+        self._provenance = self._apart or self._metadata
+
+    def fill(self, accepted: list[Attempt]) -> Dataset:
+        plan, amr = self._plan, self._job.amr
+        filesystems.make_folder(self._metadata)
+        if self._apart:
+            filesystems.make_folder(self._apart, 0o700)
+        writers = [each for each in accepted if task_stage(each.task) == plan.job.recipe.last_stage]
+        summaries = tuple(map(self._summary, accepted))
+        trails = {stage.trail for each in summaries for stage in each.stages if stage.trail}
+        with ThreadPoolExecutor(cores()) as threads:
+            copied = list(filter(None, threads.map(self._copy_part, writers)))
+            deque(threads.map(self._copy_trail, trails), 0)
+        for part, pages in copied:
+            if part.pages:
+                _write(f"{self._provenance}/{part.pages.digest}", [pages])
+        with amr.ledger.reading() as db:
+            envelopes = (
+                envelope + b"\n" for each in accepted for envelope in attempts.envelopes(db, plan.job.id, each)
+            )
+            statements, head = _write(f"{self._metadata}/{STATEMENTS_NAME}", envelopes), chain.head(db)
+        now, parts = datetime.now(UTC).isoformat(timespec="seconds"), tuple(part for part, _ in copied)
+        manifest = Manifest(
+            plan.job,
+            plan.name,
+            plan.owner,
+            plan.output,
+            now,
+            parts,
+            summaries,
+            statements,
+            self._policy,
+            plan.trust,
+            plan.audit_folder,
+            self._apart,
+            head,
+        )
+        sealed = seal(
+            manifest, {part.name: part.blob.digest for part in parts} or {STATEMENTS_NAME: statements.digest}, amr.key
+        )
+        _write(f"{self._metadata}/{MANIFEST_NAME}", [sealed])
+        _write(f"{self._folder}/{SUCCESS_NAME}", [])
+        return Dataset(digest_of(sealed), manifest, f"{plan.output}/{METADATA_FOLDER}", sealed)
+
+    def _summary(self, attempt: Attempt) -> AcceptedAttempt:
+        split = self._plan.splits[task_index(attempt.task)] if task_stage(attempt.task) == "map" else None
+        stages = attempt.verdict.stages if attempt.verdict else ()
+        return AcceptedAttempt(attempt.task, attempt.number, attempt.worker, split, stages)
+
+    def _copy_part(self, attempt: Attempt) -> tuple[Part, bytes] | None:
+        recipe, (segment,) = self._plan.job.recipe, self._job.output_of(attempt)
+        if recipe.lazy_output and not segment.blob.size:
+            return None
+        writer, pages, rows = output_format(recipe.output_format), Pages(), 0
+        name = f"part-{task_index(attempt.task):05d}{writer.suffix}"
+        with filesystems.open_write(f"{self._folder}/{name}") as stream:
+            hashing = HashingWriter(stream)
+            try:
+                for records in writer.write(part_rows(segment), hashing):  # type: ignore[arg-type]
+                    rows += len(records.ids)
+                    if self._policy:
+                        pages.add(records)
+            except MalformedError as error:
+                raise DamagedError(str(error), segment.url) from error
+        filesystem, path = filesystems.locate(f"{self._folder}/{name}")
+        index = b"".join(pack(pages.columns()))
+        stamp = filesystems.stamp(filesystem.info(path))
+        return Part(name, attempt.task, hashing.blob, rows, stamp, blob_of([index]) if self._policy else None), index
+
+    def _copy_trail(self, trail: Blob) -> None:
+        try:
+            _write(
+                f"{self._provenance}/{trail.digest}", segment_chunks(segments_in(self._plan.audit_folder, (trail,))[0])
+            )
+        except DamagedError as error:
+            raise OutageError(f"The auditors' own file is lost: {error}. Run the job again.") from error

@@ -1,0 +1,50 @@
+"""How a job stands, for the command line, the operators and the UI alike."""
+
+from collections import Counter, defaultdict
+
+from airflow_amr.ledger import attempts, datasets, jobs
+from airflow_amr.ledger.datasets import DatasetRecord
+from airflow_amr.model.attempt import Attempt
+from airflow_amr.model.plan import JobRecord
+from airflow_amr.model.value import Value
+from airflow_amr.slice.slice import Slice
+
+
+class Report(Value):
+    record: JobRecord
+    attempts: tuple[Attempt, ...]
+    dataset: DatasetRecord | None
+
+    @property
+    def published(self) -> bool:
+        return self.record.state == "published"
+
+    @property
+    def convicted(self) -> list[str]:
+        return sorted({attempt.worker for attempt in self.attempts if attempt.blame == "convicted"})
+
+    @property
+    def suspects(self) -> list[str]:
+        return sorted({attempt.worker for attempt in self.attempts if attempt.blame == "suspect"} - {*self.convicted})
+
+    @property
+    def evidence(self) -> list[str]:
+        return [attempt.evidence for attempt in self.attempts if attempt.evidence]
+
+    @property
+    def counters(self) -> dict[str, Counter[str]]:
+        """The programs' own counters, summed over each task's last good attempt. They are not audited."""
+        last = {
+            each.task: each.receipt for each in self.attempts if each.receipt and each.state in ("passed", "unaudited")
+        }
+        totals: dict[str, Counter[str]] = defaultdict(Counter)
+        for receipt in last.values():
+            for group, counts in receipt.counters.items():
+                totals[group].update(counts)
+        return dict(totals)
+
+
+def report(amr: Slice, job_id: str) -> Report:
+    with amr.ledger.reading() as db:
+        record = jobs.get(db, job_id)
+        return Report(record, tuple(attempts.of_job(db, job_id)), datasets.get(db, record.dataset))

@@ -1,0 +1,105 @@
+"""Puts a staged folder in an output's place, and finishes or undoes a swap that a crash cut short.
+
+The staged folder is a hidden sibling of the output. Its manifest's digest goes into the ledger before the swap, and the
+swap happens inside the transaction that records it, so the state of any half-done swap can be read from what is there.
+"""
+
+import ctypes
+import secrets
+
+from airflow_amr.ledger import datasets, jobs
+from airflow_amr.model.errors import UsageError
+from airflow_amr.model.manifest import METADATA_FOLDER
+from airflow_amr.model.value import digest_of
+from airflow_amr.slice.cleanup import remove_work
+from airflow_amr.slice.slice import Slice
+from airflow_amr.storage import filesystems
+from airflow_amr.storage.blobs import file_chunks
+from airflow_amr.storage.datasets import Dataset, find_dataset
+
+_REPLACED = "replaced"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def _sibling_prefix(output: str) -> tuple[str, str]:
+    parent, _, name = output.rpartition("/")
+    return parent, f".amr-{digest_of(name.encode(errors='surrogateescape'))[:12]}-"
+
+
+def sibling(output: str, label: str) -> str:
+    parent, prefix = _sibling_prefix(output)
+    return f"{parent}/{prefix}{label}.{secrets.token_hex(4)}"
+
+
+def _siblings(output: str) -> dict[str, str]:
+    """Each one's URL, and its label: the id of the job that staged it, or `replaced`."""
+    parent, prefix = _sibling_prefix(output)
+    names = [name for name in filesystems.list_names(parent or "/") if name.startswith(prefix)]
+    return {f"{parent}/{name}": name.removeprefix(prefix).partition(".")[0] for name in names}
+
+
+def swap(staged: str, output: str) -> None:
+    """Afterwards, whatever was at `output` is a hidden sibling."""
+    if filesystems.exists(output):
+        if filesystems.is_local(output) and _exchange(staged, output):
+            return
+        filesystems.rename(output, sibling(output, _REPLACED))
+    filesystems.rename(staged, output)
+
+
+def _exchange(one: str, other: str) -> bool:
+    """Swap two folders in one step, where the system can, so that a reader never finds the output missing."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    paths = [path.encode(errors="surrogateescape") for path in (one, other)]
+    return bool(rename and rename(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _RENAME_EXCHANGE) == 0)
+
+
+def recover(amr: Slice, output: str) -> None:
+    """Make the output and the ledger agree, and clear away siblings that no publisher can still be writing."""
+    with amr.ledger.writing() as db:
+        siblings = _siblings(output)
+        replaced = [url for url, label in siblings.items() if label == _REPLACED]
+        if replaced and not filesystems.exists(output):
+            filesystems.rename(replaced[0], output)
+            del siblings[replaced[0]]
+        leasing = {record.plan.job.id: record for record in jobs.leasing(db, output)}
+        dataset = find_dataset(output)
+        unrecorded = dataset and leasing.get(dataset.manifest.job.id)
+        if dataset and unrecorded and unrecorded.dataset == dataset.digest:
+            datasets.record_published(db, dataset)
+            del leasing[dataset.manifest.job.id]
+    if dataset and unrecorded:
+        remove_work(dataset.manifest, keep_for_refinement=True)
+    for url, label in siblings.items():
+        if label not in leasing:
+            _clear_away(amr, url)
+
+
+def _clear_away(amr: Slice, folder: str) -> None:
+    try:
+        dataset = find_dataset(folder)
+    except UsageError:  # a manifest that was being written
+        dataset = None
+    if dataset:
+        _retire(amr, dataset)
+    filesystems.remove(folder)
+
+
+def _retire(amr: Slice, dataset: Dataset) -> None:
+    """Keep the provenance of a replaced dataset if a job has read it, so that traces still pass through."""
+    with amr.ledger.reading() as db:
+        record, read = datasets.get(db, dataset.digest), datasets.readers(db, dataset.digest)
+    if not record or not record.replaced or record.metadata_folder:
+        return
+    if not read:
+        remove_work(dataset.manifest, keep_for_refinement=False)
+        if dataset.manifest.provenance:
+            filesystems.remove(dataset.manifest.provenance)
+        return
+    retired = f"{amr.root}/retired/{dataset.digest}/{METADATA_FOLDER}"
+    filesystems.make_folder(retired, 0o700)
+    for name in filesystems.list_names(dataset.metadata):
+        with filesystems.open_write(f"{retired}/{name}") as stream:
+            stream.writelines(file_chunks(f"{dataset.metadata}/{name}"))
+    with amr.ledger.writing() as db:
+        datasets.move_metadata(db, dataset.digest, retired)

@@ -1,0 +1,158 @@
+"""Files that are known by their digests. Whatever a worker could have touched is read through here."""
+
+import hashlib
+import io
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import IO
+
+from airflow_amr.model.errors import DamagedError, MalformedError
+from airflow_amr.model.job import Segment
+from airflow_amr.model.receipt import file_name
+from airflow_amr.model.value import Blob, digest_of
+from airflow_amr.storage import filesystems
+from airflow_amr.storage.lines import Bytes
+
+CHUNK_BYTES = 1 << 21
+MAX_SEGMENT_BYTES = 1 << 40
+_READ_AT_ONCE_BYTES = 1 << 18  # a merge of many small segments then holds few files open
+
+
+class HashingWriter(io.RawIOBase):
+    """Passes bytes on to a stream, or to nowhere, and knows their digest."""
+
+    def __init__(self, stream: IO[bytes] | None = None) -> None:
+        self._stream, self._hash, self._size = stream, hashlib.sha256(), 0
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Bytes) -> int:  # type: ignore[override]
+        size = memoryview(data).nbytes
+        self._hash.update(data)
+        self._size += size
+        if self._stream is not None:
+            self._stream.write(data)
+        return size
+
+    def tell(self) -> int:
+        return self._size
+
+    @property
+    def blob(self) -> Blob:
+        return Blob(self._hash.hexdigest(), self._size)
+
+
+def blob_of(chunks: Iterable[Bytes], copy_to: IO[bytes] | None = None) -> Blob:
+    writer = HashingWriter(copy_to)
+    for chunk in chunks:
+        writer.write(chunk)
+    return writer.blob
+
+
+def file_chunks(url: str) -> Iterator[bytes]:
+    with filesystems.open_read(url) as stream:
+        yield from iter(lambda: stream.read(CHUNK_BYTES), b"")
+
+
+def write_segments(folder: Path, segments: Iterable[Iterable[Bytes]]) -> tuple[Blob, ...]:
+    """Write the segments end to end as one file in a local folder, named by their digests."""
+    unnamed = folder / f".{secrets.token_hex(8)}"
+    with unnamed.open("wb") as stream:
+        blobs = tuple(blob_of(chunks, stream) for chunks in segments)
+    unnamed.replace(folder / file_name(blobs))
+    return blobs
+
+
+def store(source: Path, folder: str) -> None:
+    """Move a local file into a folder on any file system. It appears there whole, or not at all."""
+    unnamed = f"{folder}/.{secrets.token_hex(8)}"
+    if filesystems.is_local(folder):
+        shutil.move(source, unnamed)
+    else:
+        with filesystems.open_write(unnamed) as stream:
+            stream.writelines(file_chunks(str(source)))
+        source.unlink()
+    filesystems.rename(unnamed, f"{folder}/{source.name}")
+
+
+def _open_untrusted(url: str) -> IO[bytes]:
+    try:
+        if not filesystems.is_local(url):
+            return filesystems.open_read(url)
+        # A link could lead anywhere, and opening a pipe or a device could hang.
+        if stat.S_ISREG(os.lstat(url).st_mode):
+            return os.fdopen(os.open(url, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
+        raise DamagedError(f"{url} is missing or cannot be opened", url) from error
+    raise DamagedError(f"{url} is not a plain file", url)
+
+
+def read_small(url: str, digest: str, limit: int) -> bytes:
+    with _open_untrusted(url) as stream:
+        data = stream.read(limit + 1)
+    if len(data) > limit or digest_of(data) != digest:
+        raise DamagedError(f"{url} does not match its digest", url)
+    return data
+
+
+class SegmentReader:
+    """Reads a segment while hashing it. Only leaving the `with` block without an error vouches for what was read."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment, self._hash = segment, hashlib.sha256()
+        self.remaining = segment.blob.size
+
+    def __enter__(self) -> "SegmentReader":
+        self._stream: IO[bytes] = io.BytesIO()
+        if self._segment.offset + self.remaining > MAX_SEGMENT_BYTES:
+            raise DamagedError(f"{self._segment.url} is claimed to be larger than 1 TiB", self._segment.url)
+        if self.remaining:
+            with ExitStack() as cleanup:
+                stream = cleanup.enter_context(_open_untrusted(self._segment.url))
+                stream.seek(self._segment.offset)
+                if self.remaining <= _READ_AT_ONCE_BYTES:
+                    self._stream = io.BytesIO(stream.read(self.remaining))
+                else:
+                    self._stream = stream
+                    cleanup.pop_all()
+        return self
+
+    def read(self, size: int) -> bytes:
+        if size > self.remaining:
+            raise MalformedError("a block runs past the end of its segment")
+        data = self._stream.read(size)
+        if len(data) < size:
+            raise DamagedError(f"{self._segment.url} is cut short", self._segment.url)
+        self._hash.update(data)
+        self.remaining -= size
+        return data
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        with self._stream:
+            # Bytes that do not parse are their writer's fault only if they are the bytes that it vouched for.
+            if error is None or isinstance(error, MalformedError):
+                while self.remaining:
+                    self.read(min(self.remaining, CHUNK_BYTES))
+                if self._hash.hexdigest() != self._segment.blob.digest:
+                    raise DamagedError(f"{self._segment.url} does not match its digest", self._segment.url)
+
+
+def segment_chunks(segment: Segment) -> Iterator[bytes]:
+    """The segment's bytes, then DamagedError if they were not the right ones."""
+    with SegmentReader(segment) as reader:
+        while reader.remaining:
+            yield reader.read(min(reader.remaining, CHUNK_BYTES))
+
+
+def copy_segments(segments: Iterable[Segment], folder: Path) -> Path:
+    """A checked copy, in a local folder, of the file that the segments tile."""
+    return folder / file_name(write_segments(folder, map(segment_chunks, segments)))
