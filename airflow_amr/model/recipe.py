@@ -17,6 +17,8 @@ class Program(Value):
     output_separator: bytes = b"\t"
     key_fields: int = 1
     """A printed line's key ends at this many output separators. With 0 the whole line is the key."""
+    variables: dict[str, str] = {}
+    """What YARN would set for this stage's container. `$NAME` in a value stands for the host's variable."""
 
 
 class KeyField(Value):

@@ -103,6 +103,10 @@ def _check_shebang(file: SideFile, program: str) -> None:
         )
     if first_line.startswith(b"\xef\xbb\xbf#!"):
         raise UsageError(f"{url} has a byte order mark (BOM) before its #! line. Save it as UTF-8 without one.")
+    if not first_line.startswith(b"#!") and url.endswith((".py", ".pl", ".rb")):
+        raise UsageError(
+            f"{url} has no #! line, so it would be run as a shell script. Add one, or put its interpreter before it."
+        )
 
 
 def _members(file: SideFile) -> Iterator[Member]:

@@ -8,11 +8,18 @@ from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import Recipe, Request
 from airflow_amr.planning.key_rules import key_rules
 from airflow_amr.planning.options import Options
-from airflow_amr.planning.properties import Properties, as_variables, property_warnings, read_properties
+from airflow_amr.planning.places import Places
+from airflow_amr.planning.properties import (
+    Properties,
+    as_variables,
+    property_warnings,
+    read_properties,
+    variable_warnings,
+)
 from airflow_amr.planning.side_files import side_files
 from airflow_amr.planning.stages import Stages
 from airflow_amr.planning.words import shell_words, without_launcher
-from airflow_amr.storage.filesystems import is_local, resolve
+from airflow_amr.storage.filesystems import is_local
 from airflow_amr.storage.formats import input_format, output_format
 
 MAX_REDUCERS = 100_000
@@ -20,27 +27,31 @@ _WITHOUT_EFFECT = ("libjars", "mapdebug", "reducedebug", "tokenCacheFile", "addi
 _JAVA_PROPERTIES = ("mapreduce.input.pathFilter.class", "stream.recordreader.class")
 
 
-def parse(args: str | Sequence[str], *, files_base: str, data_base: str) -> Request:
-    """Relative side files are taken from the folder `files_base`, and relative data paths from `data_base`."""
+def parse(args: str | Sequence[str], *, files_base: str, data_base: str, default_system: str = "") -> Request:
+    """Relative side files are taken from the folder `files_base`, and relative data paths from `data_base`.
+
+    Absolute data paths lie on the file system `default_system`, unless the command names another. Empty means local.
+    """
     words = shell_words(args) if isinstance(args, str) else list(args)
     if any("\0" in word for word in words):
         raise UsageError("The command holds a NUL character, which no program can be given. Remove it.")
     options = Options(without_launcher(words))
     properties = read_properties(options, files_base)
     _refuse_java(options, properties)
-    warnings = [*property_warnings(properties)]
+    warnings = [*property_warnings(properties), *variable_warnings(options.pairs("cmdenv"), properties)]
     warnings += [
         f"-{name} has no effect, because no Java runs in a task." for name in _WITHOUT_EFFECT if name in options
     ]
 
-    default_system = options.one("fs") or options.one("dfs") or properties.get("fs.defaultFS", "")
+    default_system = options.one("fs") or options.one("dfs") or properties.get("fs.defaultFS", default_system)
+    places = Places(files_base, data_base, default_system)
     paths = [path for listed in options.all("input") for path in _split_paths(listed)]
-    inputs = tuple(_data_url(path, default_system, data_base) for path in paths)
+    inputs = tuple(map(places.data_url, paths))
     if not inputs or not options.one("output"):
         raise UsageError(f"The job has no {'-output' if inputs else '-input'}. Give a path after that option.")
-    output = _data_url(options.one("output") or "", default_system, data_base)
+    output = places.data_url(options.one("output") or "")
 
-    files = side_files(options, properties, files_base, data_base)
+    files = side_files(options, properties, places)
     stages = Stages(options, properties, {file.link for file in files})
     if stages.reducers > MAX_REDUCERS:
         raise UsageError(f"The job asks for {stages.reducers:,} reducers. Ask for at most {MAX_REDUCERS:,}.")
@@ -95,12 +106,6 @@ def _split_paths(listed: str) -> Iterator[str]:
             path = ""
     if path:
         yield path[:-1]
-
-
-def _data_url(path: str, default_system: str, data_base: str) -> str:
-    if path.startswith("/") and "://" in default_system:
-        path = default_system.removesuffix("/") + path
-    return resolve(path, data_base)
 
 
 def _as_hadoop_url(url: str) -> str:

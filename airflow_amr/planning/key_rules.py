@@ -32,7 +32,7 @@ def key_rules(partitioner: str | None, properties: Properties, keys_are_offsets:
     elif unused := {_PARTITION_FIELDS, _PARTITION_OPTIONS} & properties.keys():
         warnings.append(f"{min(unused)} has no effect without -partitioner KeyFieldBasedPartitioner, as in Hadoop.")
 
-    sort_by = (KeyField(numeric=True),) if keys_are_offsets else ()
+    sort_by: tuple[KeyField, ...] = (KeyField(numeric=True),) if keys_are_offsets else ()
     if sorts_by_field:
         sort_by = parse_specs(_SORT_OPTIONS, properties, warnings)
     elif _SORT_OPTIONS in properties:

@@ -79,3 +79,23 @@ def property_warnings(properties: Mapping[str, str]) -> Iterator[str]:
             yield f"{name} is the characters {value}, as it is in Hadoop. For the escape, write $'{value}'."
         elif name.endswith(".failures.maxpercent") and value.strip() != "0":
             yield f"{name} has no effect: nothing is published unless every task passes."
+
+
+def variable_warnings(cmdenv: Mapping[str, str], properties: Properties) -> Iterator[str]:
+    for name in {**cmdenv, **stage_variables(properties, "map"), **stage_variables(properties, "reduce")}:
+        if CREDENTIAL.search(name):
+            yield (
+                f"The variable {name} looks like a credential, and is stored with the job and in its evidence. "
+                "Keep it in a file on the workers, and have the program read it there by its absolute path."
+            )
+        elif " " in cmdenv.get(name, ""):
+            yield f"-cmdenv {name} holds a space. Programs get all of it, where Hadoop cuts it at the first space."
+
+
+def stage_variables(properties: Properties, stage: str) -> dict[str, str]:
+    """What `mapreduce.map.env=A=1,B=2` and `mapreduce.map.env.C=3` set, or their twins for reduce."""
+    name = f"mapreduce.{stage}.env"
+    listed = properties.get(name, properties.get("mapred.child.env", ""))
+    variables = {key: quoted or plain for key, quoted, plain in re.findall(r'(\w+)=(?:"([^"]*)"|([^,]*))', listed)}
+    prefix = f"{name}."
+    return variables | {key.removeprefix(prefix): text for key, text in properties.items() if key.startswith(prefix)}

@@ -97,7 +97,7 @@ KNOWN_NAMES = frozenset(
 
 # What Hadoop hides from its own logs (hadoop.security.sensitive-config-keys), and access keys and tokens.
 CREDENTIAL = re.compile(
-    r"(secret|password|passwd|username|credentials?|keystore\.pass|[._](api|access|session|auth)[._]?(key|token))$"
+    r"(secret|password|passwd|username|credentials?|keystore\.pass|(api|access|session|private)[._]?key|[._]token)$"
     r"|secret.?(access.?)?key|encryption\.(key|algorithm|context)|oauth|fs\.azure\.account\.key"
     r"|fs\.gs\.(auth|encryption|proxy)|fs\.s3.*accesskeyid",
     re.IGNORECASE,

@@ -7,7 +7,7 @@ from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import OWN_PYTHON, Format, Program
 from airflow_amr.planning import classes
 from airflow_amr.planning.options import Options
-from airflow_amr.planning.properties import Properties
+from airflow_amr.planning.properties import Properties, stage_variables
 from airflow_amr.planning.side_files import base_name
 from airflow_amr.planning.words import program_words
 from airflow_amr.runtime.builtins import FIELD_MARK
@@ -58,7 +58,7 @@ class Stages:
         if self._reducer is None:
             return self._command("reducer", "reduce")
         if self._reducer == "aggregate":
-            return Program((OWN_PYTHON, "-m", "airflow_amr.runtime.builtins.aggregate"), FIELD_MARK, FIELD_MARK)
+            return Program((OWN_PYTHON, "-P", "-m", "airflow_amr.runtime.builtins.aggregate"), FIELD_MARK, FIELD_MARK)
         # Wherever this separator cuts a line, joining the halves with it gives the same line.
         return Program((), self.part_separator, self.part_separator)
 
@@ -72,6 +72,8 @@ class Stages:
         elif not properties.flag("stream.map.input.ignoreKey", name == "text"):
             options["key_separator"] = properties.separator("stream.map.input.field.separator")
         if name == "text" and (delimiter := properties.get("textinputformat.record.delimiter")):
+            if self._mapper == "identity":
+                raise UsageError("With textinputformat.record.delimiter a record may hold line ends. Add -mapper cat.")
             options["delimiter"] = delimiter
         if name == "key-value-text":
             options["cut_at"] = properties.separator(_KEY_VALUE_SEPARATOR)
@@ -123,6 +125,7 @@ class Stages:
             input_separator=self._separator(f"stream.{side}.input.field.separator"),
             output_separator=self._separator(f"stream.{side}.output.field.separator"),
             key_fields=0 if is_key_only else self._properties.number(f"stream.num.{side}.output.key.fields", 1, 1),
+            variables=stage_variables(self._properties, "reduce" if option == "reducer" else "map"),
         )
 
     def _wire_format(self, name: str) -> str:

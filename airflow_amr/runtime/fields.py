@@ -1,5 +1,7 @@
 """Finding, cutting out and joining parts of byte strings. Positions count from the start of `bytes_of(array)`."""
 
+from functools import cached_property
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,11 +20,12 @@ class Separators:
             found = found[data[found + index] == code]
         self.starts, self.ends = offsets[:-1], offsets[1:]
         self._width = len(separator)
-        self._found = np.append(found, len(data))
-        self._first = np.searchsorted(found, self.starts)
+        self._found = found
 
     def nth(self, count: int) -> Ints:
         """Where each element's `count`th separator begins, or its end if it has fewer."""
+        if count == 1 and self._one_in_each():
+            return self._found
         return self._within(self._first + (count - 1))
 
     def nth_apart(self, count: int) -> Ints:
@@ -34,8 +37,17 @@ class Separators:
             positions = self._within(np.searchsorted(self._found, positions + self._width))
         return positions
 
+    def _one_in_each(self) -> bool:
+        """The usual case, which needs no search."""
+        found, last_places = self._found, self.ends - self._width
+        return len(found) == len(self.starts) and bool(((found >= self.starts) & (found <= last_places)).all())
+
+    @cached_property
+    def _first(self) -> Ints:
+        return np.searchsorted(self._found, self.starts)
+
     def _within(self, indices: Ints) -> Ints:
-        positions = self._found.take(indices, mode="clip")
+        positions = np.append(self._found, self.ends[-1:]).take(indices, mode="clip")
         return np.where(positions + self._width <= self.ends, positions, self.ends)
 
 

@@ -32,13 +32,15 @@ def extend_hashes(hashes: Hashes, codes: NDArray[Any], starts: Ints, ends: Ints)
             low, high = np.searchsorted(positions, (base, base + _BLOCK), "right")
             found[low:high] = sums[positions[low:high] - (base + 1)]
         carried = sums[-1:]
-    return hashes * _power_of_31(ends - starts) + (at_ends - at_starts) * _power_of_31(ends)
+    extended: Hashes = hashes * _power_of_31(ends - starts) + (at_ends - at_starts) * _power_of_31(ends)
+    return extended
 
 
 def _power_of_31(exponents: Ints) -> Hashes:
     # The powers repeat with a period that divides 2**32, so the high half may wrap.
     low, high = exponents & (_BLOCK - 1), (exponents >> _BLOCK_BITS) & (_BLOCK - 1)
-    return _powers(31)[low] * _powers(pow(31, _BLOCK, _MODULUS))[high]
+    powers: Hashes = _powers(31)[low] * _powers(pow(31, _BLOCK, _MODULUS))[high]
+    return powers
 
 
 @cache

@@ -1,6 +1,7 @@
 """Text and numbers as Java reads and prints them, in bulk."""
 
 import re
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +32,7 @@ def format_numbers(numbers: NDArray[np.generic]) -> Binaries:
     return to_arrow(numbers).cast(pa.large_string()).cast(pa.large_binary())
 
 
-def format_doubles(numbers: NDArray[np.float64]) -> Binaries:
+def format_doubles(numbers: NDArray[Any]) -> Binaries:
     """As Double.toString does: `5.0`, `0.001`, `1.0E7`, `1.5E-4`."""
     sizes = np.abs(np.nan_to_num(numbers))
     shortest = format_numbers(sizes)

@@ -9,7 +9,7 @@ from airflow_amr.model.recipe import KeyField, KeyRules
 from airflow_amr.runtime.fields import Separators, concatenate, cut_out, select, sizes_of
 from airflow_amr.runtime.java_hash import Hashes, extend_hashes
 from airflow_amr.runtime.java_text import as_valid_utf8, decode_lines
-from airflow_amr.storage.lines import LF, Binaries, Ints, binaries, bytes_of, offsets_of, to_numpy
+from airflow_amr.storage.lines import LF, Binaries, Ints, binaries, bytes_of, offsets_of, scalar, to_numpy
 
 _NUMBER = r"\A(?P<sign>-?)0*(?P<whole>[0-9]*)(?:\.(?P<fraction>[0-9]*[1-9]))?"
 
@@ -18,7 +18,9 @@ def partition_of(keys: Binaries, rules: KeyRules, reducers: int) -> Ints:
     if reducers == 1 or not len(keys):
         return np.zeros(len(keys), np.int64)
     if rules.partitioner == "offset":
-        hashes = to_numpy(keys.cast(pa.large_string()).cast(pa.int64()))
+        # The auditor passes a worker's keys, which may be anything.
+        is_offset = to_numpy(pc.match_substring_regex(keys, r"\A[0-9]{1,18}\z"))
+        hashes = to_numpy(select(is_offset, keys, scalar(b"0")).cast(pa.int64()))
     elif rules.partitioner == "hash":
         offsets = offsets_of(keys)
         hashes = extend_hashes(np.ones(len(keys), np.uint32), _signed(keys), offsets[:-1], offsets[1:])
@@ -26,7 +28,7 @@ def partition_of(keys: Binaries, rules: KeyRules, reducers: int) -> Ints:
         hashes = _hash_fields(keys, rules)
     else:
         hashes = _hash_as_strings(keys)
-    return ((hashes & 0x7FFFFFFF) % reducers).astype(np.int64)
+    return np.asarray((hashes & 0x7FFFFFFF) % reducers, np.int64)
 
 
 def sort_keys(keys: Binaries, rules: KeyRules) -> Binaries:

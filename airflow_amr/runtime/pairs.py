@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from airflow_amr.model.recipe import Program
+from airflow_amr.runtime.fields import Separators
 from airflow_amr.storage.lines import Binaries, Ints, Lines, binaries, bytes_of, join, offsets_of, take
 
 
@@ -28,20 +29,10 @@ def as_part_lines(lines: Lines, program: Program, separator: bytes) -> Lines:
 
 def _key_ends(lines: Lines, program: Program) -> Ints:
     """Where each line's key ends: at its Nth separator, or else at its LF."""
-    offsets, data, separator = offsets_of(lines), np.frombuffer(bytes_of(lines), np.uint8), program.output_separator
-    line_ends = offsets[1:] - 1
+    line_ends = offsets_of(lines)[1:] - 1
     if not program.key_fields:
         return line_ends
-    found = np.flatnonzero(data == separator[0])
-    for index, code in enumerate(separator[1:], 1):
-        found = found[data[np.minimum(found + index, len(data) - 1)] == code]
-    if program.key_fields == 1 and len(found) == len(lines) and ((found >= offsets[:-1]) & (found < line_ends)).all():
-        return found
-    found = np.append(found, len(data))
-    ends = offsets[:-1] - 1
-    for _ in range(program.key_fields):  # Hadoop looks for the next separator one byte after the start of the last
-        ends = found[np.minimum(np.searchsorted(found, ends + 1), len(found) - 1)]
-    return np.minimum(ends, line_ends)
+    return np.minimum(Separators(lines, program.output_separator).nth_apart(program.key_fields), line_ends)
 
 
 def _pairs(lines: Lines, key_ends: Ints, separator_size: int) -> Pairs:

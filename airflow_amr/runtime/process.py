@@ -1,5 +1,6 @@
 """One run of a program: feed it, drain it, and stop it if it hangs."""
 
+import errno
 import fcntl
 import math
 import os
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from airflow_amr.model.errors import ProgramError
 from airflow_amr.runtime.reporter import Reporter
@@ -56,16 +57,10 @@ class Process:
             unread = cleanup.enter_context(os.fdopen(reading, "rb", 0))
             feed = cleanup.enter_context(os.fdopen(writing, "wb", 0))
             try:
-                child = launch.spawn(
-                    launch.argv,
-                    cwd=launch.cwd,
-                    env=launch.environment,
-                    stdin=unread,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.PIPE,
-                )
+                child = _start(launch, unread)
             except OSError as error:
-                raise ProgramError(f"could not be started: {error.strerror}") from error
+                missing = " (the program, or the interpreter on its #! line)" if error.errno == errno.ENOENT else ""
+                raise ProgramError(f"could not be started: {error.strerror}{missing}") from error
             cleanup.enter_context(child)
             cleanup.callback(_kill, child)
             held = bytearray()
@@ -125,6 +120,17 @@ class Process:
                 raise ProgramError(f"printed more than a replay's limit of {launch.limits.output_bytes:,.0f} bytes")
             if 0 < moved < capacity // 4:
                 time.sleep(capacity / 1e9)  # waking for each of the program's small writes would cost more than they do
+
+
+def _start(launch: Launch, stdin: IO[Any]) -> "subprocess.Popen[Any]":
+    pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    try:
+        return launch.spawn(launch.argv, cwd=launch.cwd, env=launch.environment, **pipes)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # Java hands a script that has no #! line to the shell.
+    return launch.spawn(["/bin/sh", *launch.argv], cwd=launch.cwd, env=launch.environment, **pipes)
 
 
 def _widen(pipe: int) -> int:

@@ -82,7 +82,7 @@ class Workspace:
     def launch(self, stage: Stage) -> Launch:
         job = self.order.job
         argv = list(job.recipe.program(stage).argv)
-        environment = self._environment()
+        environment = self._environment(stage)
         if argv[0] == OWN_PYTHON:
             argv[0] = sys.executable
             package = str(Path(airflow_amr.__file__).parents[1])
@@ -109,14 +109,17 @@ class Workspace:
             "AMR_SHIM_GUARD": str(self.folder) if self.guarded else "",
         }
 
-    def _environment(self) -> dict[str, str]:
+    def _environment(self, stage: Stage) -> dict[str, str]:
         job = self.order.job
         host = {name: value for name, value in os.environ.items() if _HOST_VARIABLES.fullmatch(name)}
+        container = {
+            name: re.sub(r"\$\{?(\w+)\}?", lambda found: (host | {"PWD": str(self.cwd)}).get(found[1], ""), value)
+            for name, value in job.recipe.program(stage).variables.items()
+        }
         task = self._task_variables()
+        task |= {_OLD_NAMES[name]: value for name, value in task.items()}
         own = {"AMR_WORKER": self.worker, "TMPDIR": str(self.folder / "tmp"), "PWD": str(self.cwd)}
-        return (
-            host | job.variables | job.recipe.variables | task | {_OLD_NAMES[name]: task[name] for name in task} | own
-        )
+        return host | job.variables | container | job.recipe.variables | task | own
 
     def _task_variables(self) -> dict[str, str]:
         order, split = self.order, self.order.split

@@ -38,7 +38,9 @@ log = logging.getLogger(__name__)
 def read_command(amr: Slice, args: str | Sequence[str], files_base: str, data_base: str | None = None) -> Request:
     """The request in a Hadoop Streaming command. Relative data paths start at `data_base`, or else the slice's root."""
     with storage_outages():
-        request = parse(args, files_base=files_base, data_base=data_base or amr.root)
+        request = parse(
+            args, files_base=files_base, data_base=data_base or amr.root, default_system=amr.default_filesystem
+        )
     for warning in request.warnings:
         log.warning("Warning: %s", warning)
     return request

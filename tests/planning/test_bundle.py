@@ -100,6 +100,7 @@ def test_programs_that_can_start(folder, options):
         ("-files lib/words.py -reducer 'sh lib/words.py'", "reduce command runs lib/words.py.*call it words.py"),
         ("-files dos.py -combiner dos.py", "ends in a carriage return"),
         ("-files bom.py -mapper bom.py", "byte order mark"),
+        ("-files lib -mapper lib/words.py", "has no #! line"),
         ("-mapper no-such-program", "nor a program on the workers' PATH"),
     ],
 )

@@ -34,7 +34,7 @@ def test_a_launcher_changes_nothing(launcher):
     assert parsed(f"{launcher} {PATHS} -mapper cat") == parsed(PATHS + "-mapper cat")
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(
     st.lists(
         st.sampled_from(
@@ -82,6 +82,13 @@ def test_inputs_are_lists_of_globs():
 def test_the_default_file_system_applies_to_absolute_paths():
     assert parsed("-fs hdfs://nn:8020 -input /in -output file:///out").inputs == ("hdfs://nn:8020/in",)
     assert parsed("-fs file:/// -jt local -input /in -output out").inputs == ("/in",)
+
+
+def test_a_clusters_file_system_holds_data_but_not_local_side_files():
+    command = "-input /a,hdfs:///b,hdfs://other/c,file:/d -output hdfs:/out -files /e,hdfs:///f -cacheFile /g"
+    request = parse(command, files_base="/dags", data_base="/data", default_system="hdfs://nn")
+    assert (*request.inputs, request.output) == ("hdfs://nn/a", "hdfs://nn/b", "hdfs://other/c", "/d", "hdfs://nn/out")
+    assert [file.url for file in request.side_files] == ["/e", "hdfs://nn/f", "hdfs://nn/g"]
 
 
 @pytest.mark.parametrize(
@@ -182,6 +189,9 @@ def test_a_registered_format_is_named_directly():
         ("-D num.key.fields.for.partition=1", "no effect without -partitioner"),
         ("-D mapred.text.key.comparator.options=-n", "no effect without mapreduce.job.output.key.comparator.class"),
         (SORTED_BY_FIELD + "-D mapred.text.key.comparator.options=-rn", "-rn in"),
+        ("-cmdenv DB_PASSWORD=x", "DB_PASSWORD looks like a credential"),
+        ("-D mapreduce.reduce.env=A=1,API_TOKEN=x", "API_TOKEN looks like a credential"),
+        ("-cmdenv 'TITLE=a b'", "TITLE holds a space"),
         ("-libjars x.jar", "-libjars has no effect"),
     ],
 )

@@ -2,7 +2,7 @@ import os
 
 import fsspec
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_amr.model.errors import UsageError
@@ -91,7 +91,6 @@ def plain_splits(sizes, maps, least):
     return sorted(splits, key=lambda split: -split[2])
 
 
-@settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.integers(0, 300), min_size=1, max_size=4), st.integers(1, 9), st.integers(0, 80))
 def test_splits_equal_their_twin(tmp_path_factory, sizes, maps, least):
     folder = tmp_path_factory.mktemp("splits")

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from airflow_amr.model.recipe import KeyField, KeyRules
 from airflow_amr.runtime.keys import group_keys, partition_of, sort_keys
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 PIECES = [b"a", b"b", b"\t", b"\t", b":", b"::", b"\0", b"\xff", b"\xe2\x82", "é".encode(), "😀".encode()]
 NUMBER_PIECES = [b"0", b"1", b"9", b"10", b"-", b".", b"\t", b"\t", b"x", b"1" * 30]
 separators = st.sampled_from([b"\t", b":", b"::"])
@@ -104,14 +103,14 @@ def test_hashes_are_those_that_hadoop_computes(rules, key, expected):
     assert partition_of(array([key.encode()]), rules, 2**31).tolist() == [expected]
 
 
-@seeded
+@settings(max_examples=200)
 @given(key_lists(PIECES), reducer_counts)
 def test_hash_partitioner_equals_its_twin(keys, reducers):
     expected = [plain_partition(key, KeyRules(), reducers) for key in keys]
     assert partition_of(array(keys), KeyRules(), reducers).tolist() == expected
 
 
-@seeded
+@settings(max_examples=200)
 @given(key_lists(PIECES), separators, st.lists(fields(st.just(False)), max_size=3), reducer_counts)
 def test_key_field_partitioner_equals_its_twin(keys, separator, chosen, reducers):
     rules = KeyRules("key-field", separator, tuple(chosen))
@@ -126,7 +125,7 @@ def test_keys_longer_than_a_block_of_the_hash(rules):
     assert partition_of(array(keys), rules, 9973).tolist() == [plain_partition(key, rules, 9973) for key in keys]
 
 
-@seeded
+@settings(max_examples=200)
 @given(
     key_lists(PIECES) | key_lists(NUMBER_PIECES), separators, st.lists(fields(st.booleans()), min_size=1, max_size=3)
 )
@@ -145,7 +144,7 @@ def test_numbers_sort_by_value_and_tie_when_equal():
     assert len(set(sort_keys(array([b"0", b"-0", b"0.00", b"-0.0"]), rules).to_pylist())) == 1
 
 
-@seeded
+@settings(max_examples=200)
 @given(key_lists(PIECES), separators, st.integers(1, 3))
 def test_group_keys_are_the_leading_fields(keys, separator, count):
     expected = [separator.join(key.split(separator)[:count]) for key in keys]

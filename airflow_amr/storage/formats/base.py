@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, NamedTuple
 
+import numpy as np
+
 from airflow_amr.model.job import InputFile, Split
 from airflow_amr.model.recipe import Format
 from airflow_amr.storage.lines import Ints, Lines
@@ -29,6 +31,10 @@ class InputFormat(ABC):
     @abstractmethod
     def read(self, split: Split, resume_at: int | None = None, batch_bytes: int = BATCH_BYTES) -> Iterator[Records]:
         """The split's records in order of id, from the one whose id is `resume_at` if that is given."""
+
+    def line_counts(self, lines: Lines) -> Ints:
+        """How many lines a mapper reads for each of these records."""
+        return np.ones(len(lines), np.int64)
 
     def text_of(self, lines: Lines) -> Lines:
         """The records as a person sees them in the file, without what the format adds for the mapper."""

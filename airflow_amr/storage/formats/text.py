@@ -16,7 +16,7 @@ from airflow_amr.model.recipe import Format
 from airflow_amr.storage.formats.base import BATCH_BYTES, InputFormat, OutputFormat, Records
 from airflow_amr.storage.formats.codecs import CODECS, codec_of, read_chunks
 from airflow_amr.storage.formats.delimited import read_split
-from airflow_amr.storage.lines import Lines, bytes_of, join, offsets_of, to_arrow
+from airflow_amr.storage.lines import Ints, Lines, bytes_of, join, offsets_of, to_arrow, to_numpy
 
 _LAST_SPLIT_SLACK = 1.1
 _NOT_LINES = {
@@ -48,6 +48,9 @@ class TextInput(InputFormat):
         max_bytes, keep_bom = int(self.options.get("max_line_bytes", 0)), "keep_bom" in self.options
         for records in read_split(split, resume_at, batch_bytes, self._bytes("delimiter"), max_bytes, keep_bom):
             yield Records(records.ids, self._for_mapper(records))
+
+    def line_counts(self, lines: Lines) -> Ints:
+        return to_numpy(pc.count_substring(lines, b"\n")) if self._bytes("delimiter") else super().line_counts(lines)
 
     def text_of(self, lines: Lines) -> Lines:
         separator = self._bytes("key_separator")

@@ -16,8 +16,6 @@ from airflow_amr.runtime.builtins.aggregate import aggregate
 from airflow_amr.runtime.java_text import format_doubles
 from airflow_amr.runtime.marks import MarkWriter, read_positions
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
-
 
 def plain_double(number):
     if not math.isfinite(number):
@@ -71,7 +69,7 @@ def run(pairs, folder, batch_bytes=100):
     return sink.getvalue()
 
 
-@seeded
+@settings(max_examples=200)
 @given(st.lists(rows, max_size=60), st.sampled_from([1, 100, 10_000]))
 def test_equals_its_twin_wherever_batches_end(tmp_path_factory, table, batch_bytes):
     table.sort(key=lambda row: row[:2])
@@ -86,7 +84,7 @@ def test_equals_its_twin_wherever_batches_end(tmp_path_factory, table, batch_byt
     assert np.concatenate(list(positions.blocks())).tolist() == [*marks, len(expected)]
 
 
-@seeded
+@settings(max_examples=200)
 @given(st.lists(st.floats() | st.sampled_from([1e7, 9999999.0, 1e-3, 1e-4, 1e10, 1e21, -0.0, 100.0]), min_size=1))
 def test_doubles_are_printed_as_java_prints_them(numbers):
     assert format_doubles(np.array(numbers)).to_pylist() == [plain_double(number).encode() for number in numbers]

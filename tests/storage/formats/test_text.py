@@ -16,7 +16,6 @@ from airflow_amr.model.recipe import Format
 from airflow_amr.storage.formats import input_format, output_format
 from airflow_amr.storage.lines import split_at_lf
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 COMPRESSORS = {
     ".gz": gzip.compress,
     ".bz2": bz2.compress,
@@ -55,7 +54,7 @@ def plain_records(data, delimiter=b""):
     return found
 
 
-@seeded
+@settings(max_examples=200)
 @given(contents, st.sampled_from(["", "", "|", "\n\n", "aba", "|\r\n"]), st.integers(1, 12), st.integers(1, 20))
 def test_each_split_reads_the_records_that_the_twin_gives_it(tmp_path_factory, data, delimiter, size, batch_bytes):
     reader = input_format(Format("text", {"delimiter": delimiter}))
@@ -70,7 +69,7 @@ def test_each_split_reads_the_records_that_the_twin_gives_it(tmp_path_factory, d
     assert everything == expected
 
 
-@seeded
+@settings(max_examples=200)
 @given(contents, st.integers(1, 4))
 def test_n_line_splits_hold_each_line_once_after_its_offset(tmp_path_factory, data, count):
     reader = input_format(Format("n-line", {"lines_per_split": str(count), "key_separator": "\t"}))

@@ -1,0 +1,3 @@
+import subprocess
+
+subprocess.run(["tr", "a-z", "A-Z"], check=True)
