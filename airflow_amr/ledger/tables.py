@@ -95,6 +95,8 @@ attempts = Table(
     Column("receipt_entry", BigInteger),
     Column("verdict_entry", BigInteger),
     Column("differences", LargeBinary),
+    Column("methods", Text, nullable=False, default="", comment="How each stage was audited, as in map:sample."),
+    Index("ix_amr_attempts_tally", "job_id", "state", "worker", "methods"),
 )
 
 chain = Table(
