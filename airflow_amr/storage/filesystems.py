@@ -2,17 +2,17 @@
 
 import getpass
 import os
+import shutil
 from collections.abc import Mapping
 from functools import cache
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import urlsplit
-
-import fsspec
-from fsspec import AbstractFileSystem
 
 from airflow_amr.model.errors import UsageError
 
-_HDFS_SCHEMES = ("hdfs", "viewfs", "webhdfs", "swebhdfs")
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 _options_by_scheme: dict[str, dict[str, Any]] = {}
 
@@ -35,6 +35,10 @@ def scheme_of(url: str) -> str:
 
 def is_local(url: str) -> bool:
     return scheme_of(url) == "file"
+
+
+def _is_hdfs(url: str) -> bool:
+    return scheme_of(url) in ("hdfs", "viewfs", "webhdfs", "swebhdfs")
 
 
 def split_origin(url: str) -> tuple[str, str]:
@@ -60,11 +64,13 @@ def resolve(location: str, base: str) -> str:
     return origin + path
 
 
-def locate(url: str) -> tuple[AbstractFileSystem, str]:
+def locate(url: str) -> tuple["AbstractFileSystem", str]:
     """The file system that holds `url`, and the path within it."""
+    import fsspec
+
     if is_local(url):
         return fsspec.filesystem("file"), url
-    if scheme_of(url) in _HDFS_SCHEMES:
+    if _is_hdfs(url):
         origin, path = split_origin(url)
         return _connect_hdfs(origin, os.getpid()), path
     try:
@@ -75,7 +81,7 @@ def locate(url: str) -> tuple[AbstractFileSystem, str]:
 
 
 @cache
-def _connect_hdfs(origin: str, process: int) -> AbstractFileSystem:
+def _connect_hdfs(origin: str, process: int) -> "AbstractFileSystem":
     """One client for each file system and process, since a forked child cannot use its parent's."""
     scheme, _, authority = origin.partition("://")
     web = dict(_options_by_scheme.get("webhdfs", {}))
@@ -90,7 +96,8 @@ def _connect_hdfs(origin: str, process: int) -> AbstractFileSystem:
     if origin != serves and authority not in [urlsplit(endpoint).netloc for endpoint in web.get("endpoints", ())]:
         # Credentials go only to the servers that they were given for.
         web = {"endpoints": [f"{'https' if scheme == 'swebhdfs' else 'http'}://{authority}"]}
-    return WebHdfs(**web | {"user": web.get("user") or login_user()})
+    web["user"] = web.get("user") or login_user()
+    return WebHdfs(**web)
 
 
 def login_user() -> str:
@@ -101,12 +108,12 @@ def login_user() -> str:
 def acting_user(url: str) -> str:
     """The user who owns what this process writes at `url`. On HDFS, it must be allowed to write there."""
     filesystem, path = locate(url)
-    return str(filesystem.acting_user(path)) if scheme_of(url) in _HDFS_SCHEMES else getpass.getuser()
+    return str(filesystem.acting_user(path)) if _is_hdfs(url) else getpass.getuser()
 
 
 def share_folder(url: str, user: str) -> None:
     """Make a folder in which `user` and this process may both do anything, and that nobody else may enter."""
-    if scheme_of(url) not in _HDFS_SCHEMES:
+    if not _is_hdfs(url):
         raise UsageError(f"Workers act as {user}, so they can share a folder only on HDFS. Move {url} there.")
     make_folder(url, 0o700)
     filesystem, path = locate(url)
@@ -142,9 +149,16 @@ def exists(url: str) -> bool:
 def make_folder(url: str, mode: int | None = None) -> None:
     """Make a folder and its parents. `mode` applies to the folder itself, on file systems that have modes."""
     filesystem, path = locate(url)
-    filesystem.makedirs(path, exist_ok=True)
-    if mode is not None and hasattr(filesystem, "chmod"):
-        filesystem.chmod(path, mode)
+    if mode is None or not (is_local(url) or _is_hdfs(url)):
+        filesystem.makedirs(path, exist_ok=True)
+        return
+    # Made with its mode, so that it is never more open than that, and then set, since it may have been there.
+    filesystem.makedirs(path.rpartition("/")[0] or "/", exist_ok=True)
+    if is_local(url):
+        Path(url).mkdir(mode, exist_ok=True)
+    else:
+        filesystem.mkdir(path, mode=mode)
+    filesystem.chmod(path, mode)
 
 
 def list_names(url: str) -> list[str]:
@@ -168,8 +182,15 @@ def rename(source: str, target: str) -> None:
 def remove(url: str) -> None:
     """Delete a file or a whole folder, if it is there. The name is never read as a pattern."""
     filesystem, path = locate(url)
-    if filesystem.exists(path):
+    if _is_hdfs(url):
         filesystem.rm(path, recursive=True)
+    elif not is_local(url):
+        for name in filesystem.find(path):  # fsspec's `rm` would expand a pattern.
+            filesystem.rm_file(name)
+    elif Path(url).is_dir() and not Path(url).is_symlink():
+        shutil.rmtree(url)
+    else:
+        Path(url).unlink(missing_ok=True)
 
 
 def stamp(info: Mapping[str, Any]) -> str:

@@ -51,9 +51,9 @@ class RpcHdfs(Hdfs):
 
         return open_ranges(reader.size, fetch)
 
-    def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
+    def mkdir(self, path: str, create_parents: bool = True, mode: int = 0o755, **_: Any) -> None:
         with _as_os_error(self._origin + path):
-            self._client.mkdirs(path, 0o755, create_parents)
+            self._client.mkdirs(path, mode, create_parents)
 
     def chmod(self, path: str, mode: int) -> None:
         with _as_os_error(self._origin + path):

@@ -20,7 +20,7 @@ def new_session(kerberos: bool, verify: bool | str) -> requests.Session:
     session.trust_env = False
     session.verify = verify
     if kerberos:
-        from requests_kerberos import OPTIONAL, HTTPKerberosAuth  # type: ignore[import-untyped]
+        from requests_kerberos import OPTIONAL, HTTPKerberosAuth
 
         session.auth = HTTPKerberosAuth(mutual_authentication=OPTIONAL)
     return session
@@ -70,8 +70,8 @@ class WebHdfs(Hdfs):
             lambda offset, length: self._transfer("GET", path, None, op="OPEN", offset=offset, length=length),
         )
 
-    def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
-        self._call("PUT", path, op="MKDIRS")
+    def mkdir(self, path: str, create_parents: bool = True, mode: int = 0o755, **_: Any) -> None:
+        self._call("PUT", path, op="MKDIRS", permission=f"{mode:o}")
 
     def chmod(self, path: str, mode: int) -> None:
         self._call("PUT", path, op="SETPERMISSION", permission=f"{mode:o}")

@@ -8,13 +8,7 @@ from airflow_amr.engines.base import Wave, WaveStatus
 from airflow_amr.engines.hadoop import client, conf
 from airflow_amr.engines.hadoop.batch import Batch, count_containers, share_out
 from airflow_amr.engines.hadoop.follower import Follower, no_host_left
-from airflow_amr.engines.hadoop.properties import (
-    chosen_properties,
-    container_mb,
-    eligible_nodes,
-    tag_of,
-    wave_properties,
-)
+from airflow_amr.engines.hadoop.properties import chosen_properties, container_mb, eligible_nodes, wave_properties
 from airflow_amr.engines.hadoop.shipping import ship
 from airflow_amr.engines.hadoop.yarn import Yarn
 from airflow_amr.model.cluster import ClusterSettings
@@ -79,10 +73,8 @@ class HadoopEngine:
             )
 
     def attach(self, wave: Wave) -> bool:
-        applications = self._yarn.applications(tag_of(wave.id))
-        if applications:
-            log.info("A wave of %d tasks is %s.", len(wave.orders), applications[-1].id)
-        return bool(applications)
+        """A wave's id is its application's tag."""
+        return bool(self._yarn.applications(wave.id))
 
     def poll(self, wave: Wave) -> WaveStatus:
         if wave.id not in self._followers:
@@ -93,7 +85,7 @@ class HadoopEngine:
     def kill(self, wave_id: str) -> None:
         if wave_id in self._followers and self._followers[wave_id].done:
             return  # Its master may still be writing the history that a later process would attach to.
-        for application in self._yarn.applications(tag_of(wave_id)):
+        for application in self._yarn.applications(wave_id):
             if application.is_live:
                 log.info("Killing %s.", application.id)
                 try:

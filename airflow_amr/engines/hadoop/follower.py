@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from airflow_amr.engines.base import Ended, Wave, WaveStatus
 from airflow_amr.engines.hadoop.batch import MAX_REASON_CHARACTERS, Outcome, read_report, share_out
-from airflow_amr.engines.hadoop.properties import eligible_nodes, tag_of
+from airflow_amr.engines.hadoop.properties import eligible_nodes
 from airflow_amr.engines.hadoop.yarn import Application, Attempt, Task, Yarn
+from airflow_amr.model.errors import OutageError
 from airflow_amr.model.job import Order
 
 log = logging.getLogger(__name__)
@@ -16,6 +17,7 @@ _ROUND_SECONDS = 5
 """How often to log progress and look for hosts."""
 _GRACE_SECONDS = 20
 """How long nodes may take to rejoin a restarted ResourceManager, and history to appear."""
+_OUTAGE_SECONDS = 60
 
 
 class Follower:
@@ -23,7 +25,7 @@ class Follower:
         self._wave, self._yarn, self._properties, self._kill = wave, yarn, properties, kill
         self._ended: dict[int, list[Ended]] = {}
         self._status = WaveStatus((), done=False)
-        self._began = self._last_round = self._last_hope = time.monotonic()
+        self._began = self._last_round = self._last_hope = self._last_answer = time.monotonic()
         self._next_poll = 0.0
         self._said = ""
         self._tracked = False
@@ -36,20 +38,31 @@ class Follower:
         """The longer that a wave has run, the less often the cluster is asked: waiting adds 2% at most."""
         now = time.monotonic()
         if not self.done and now >= self._next_poll:
-            reason = self._look()
+            reason = self._look_patiently()
             ended = tuple(each for batch in self._ended.values() for each in batch)
             self._status = WaveStatus(ended, done=reason is not None, reason=reason or "")
             self._next_poll = now + min((now - self._began) / 50, 10)
         return self._status
 
+    def _look_patiently(self) -> str | None:
+        """A job outlives a ResourceManager's failover, and so should whoever follows it."""
+        try:
+            reason = self._look()
+        except OutageError:
+            if time.monotonic() - self._last_answer > _OUTAGE_SECONDS:
+                raise
+            return None
+        self._last_answer = time.monotonic()
+        return reason
+
     def _look(self) -> str | None:
         """Take in what has ended. None while more may; else why any other attempt is lost."""
-        applications = self._yarn.applications(tag_of(self._wave.id))
+        applications = self._yarn.applications(self._wave.id)
         if not applications:
             return "The ResourceManager no longer knows this wave."
         application = applications[-1]
         if application.tracking_url and not self._tracked:
-            log.info("Tracking URL: %s", application.tracking_url)
+            log.info("%s: tracking URL %s", application.id, application.tracking_url)
             self._tracked = True
         tasks = self._yarn.tasks(application)
         finished = [task for task in tasks if task.state in ("SUCCEEDED", "FAILED") and task.number not in self._ended]

@@ -68,6 +68,8 @@ def main() -> None:
         heartbeat.status = f"running {order.attempt} ({number} of {len(batch.orders)}) on {worker}"
         heartbeat.progress()
         try:
+            # In a shared work folder, the group's bits cap what the ACL gives the publisher, who must delete this.
+            filesystems.make_folder(order.folder, 0o770)
             outcomes.append(Outcome(receipt=run_task(order, worker, scratch, key, heartbeat.progress)))
         except Exception:
             traceback.print_exc()

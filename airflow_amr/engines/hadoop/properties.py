@@ -25,10 +25,6 @@ _PROGRAM_MB = 1024
 _MAX_MASTER_HOSTS = 50
 
 
-def tag_of(wave_id: str) -> str:
-    return f"amr-{wave_id}"
-
-
 def chosen_properties(wave: Wave, slice_properties: Mapping[str, str]) -> dict[str, str]:
     """What the slice and the job ask of Hadoop. A wave's tasks are all maps to Hadoop, so reduces use those names."""
     chosen = dict(slice_properties) | {
@@ -82,8 +78,8 @@ def wave_properties(
             master_options, known.get("yarn.app.mapreduce.am.admin-command-opts", "")
         ),
         "mapreduce.map.java.opts": _quick_start(task_options, known.get("mapreduce.admin.map.child.java.opts", "")),
-        "mapreduce.job.name": wave.name or tag_of(wave.id),
-        "mapreduce.job.tags": ",".join(filter(None, [tag_of(wave.id), known.get("mapreduce.job.tags")])),
+        "mapreduce.job.name": wave.name or wave.id,
+        "mapreduce.job.tags": ",".join(filter(None, [wave.id, known.get("mapreduce.job.tags")])),
         "mapreduce.map.memory.mb": str(memory_mb),
         "mapreduce.input.lineinputformat.linespermap": "1",
         "mapreduce.task.max.status.length": str(MAX_STATUS_CHARACTERS),

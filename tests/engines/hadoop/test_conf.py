@@ -30,7 +30,7 @@ def test_mistaken_configuration_names_the_way_out(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="embedded engine"):
         conf.default_filesystem(site(tmp_path, {}))
     (tmp_path / "yarn-site.xml").write_text("<configuration>")
-    with pytest.raises(UsageError, match="Cannot read.*yarn-site"):
+    with pytest.raises(UsageError, match=r"Cannot read.*yarn-site"):
         conf.load(site(tmp_path, {}))
 
 
