@@ -135,7 +135,7 @@ def _merge(runs: Sequence[Run], block: int) -> Iterator[pa.RecordBatch]:
         merged = taken[0]
         if len(taken) > 1:
             merged = pa.concat_batches(taken)
-            merged = merged.take(to_arrow(stable_order(_order_of(merged), in_runs=True)))
+            merged = merged.take(to_arrow(stable_order(_order_of(merged))))
         del taken
         yield from cut(merged, block)
         cursors = [cursor for cursor in cursors if cursor.has_more or len(cursor.held)]

@@ -1,30 +1,42 @@
 """Orders and compares byte strings in bulk."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from airflow_amr.storage.lines import Binaries, Ints, bytes_of, offsets_of, take, to_numpy
+from airflow_amr.storage.lines import Binaries, Ints, bytes_of, offsets_of, running_total, take, to_numpy
 
 _PREFIX_BYTES = 7
 _PREFIX_MASKS = np.array([(2 ** (8 * size) - 1) << (64 - 8 * size) for size in (*range(8), 7)], np.uint64)
 
 
-def stable_order(keys: Binaries, *, in_runs: bool = False) -> Ints:
-    """The indices that sort `keys` bytewise, ties in their given order. Say `in_runs` if they are a few sorted runs.
+def order_by_number(numbers: NDArray[Any], indices: Ints | None = None) -> Ints:
+    """The indices that sort 31-bit numbers, ties by index. A plain sort of both is far quicker than a stable one."""
+    packed = numbers.astype(np.int64)
+    packed <<= 32
+    packed |= np.arange(len(packed)) if indices is None else indices
+    packed.sort()
+    packed &= 0xFFFFFFFF
+    return packed
+
+
+def stable_order(keys: Binaries) -> Ints:
+    """The indices that sort `keys` bytewise, ties in their given order.
 
     Numbers sort several times faster than strings, so strings are compared only where their first bytes tie.
     """
     prefixes = _prefixes(keys)
-    order = np.argsort(prefixes, kind="stable" if in_runs else None)
+    order = np.argsort(prefixes)
     prefixes = prefixes[order]
     same = prefixes[1:] == prefixes[:-1]
-    if in_runs:
-        same &= prefixes[1:] & 0xFF > _PREFIX_BYTES  # shorter keys that tie are equal, and in order already
-    unsettled = np.zeros(len(keys), bool)
-    unsettled[1:] = same
-    unsettled[:-1] |= same
-    tied = order[unsettled] if in_runs else np.sort(order[unsettled])
+    if not same.any():
+        return order
+    order = order_by_number(running_total(~same), order)
+    same &= prefixes[1:] & 0xFF > _PREFIX_BYTES  # shorter keys that tie are equal
+    unsettled = np.append(same, False) | np.append(False, same)
+    tied = order[unsettled]
     order[unsettled] = tied[to_numpy(pc.sort_indices(take(keys, tied)))]
     return order
 

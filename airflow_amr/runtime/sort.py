@@ -1,4 +1,8 @@
-"""Sorts a map's rows by partition, key and emission number, and spills what does not fit in memory."""
+"""Sorts a map's rows by partition, key and emission number, and spills what does not fit in memory.
+
+Rows are touched once: each chunk's are gathered into entries while it is still in the processor's cache. From then on
+only entries are hashed, compared and moved.
+"""
 
 import tempfile
 from collections.abc import Iterator
@@ -8,39 +12,43 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import Segment
 from airflow_amr.model.receipt import segments_in
-from airflow_amr.model.recipe import Recipe
+from airflow_amr.model.recipe import KeyRules, Recipe
 from airflow_amr.runtime.keys import partition_of, sort_keys
 from airflow_amr.runtime.merge import Run, block_bytes, merge, with_order
-from airflow_amr.runtime.ordering import differs_from_previous, stable_order
+from airflow_amr.runtime.ordering import differs_from_previous, order_by_number, stable_order
 from airflow_amr.runtime.pairs import Pairs
 from airflow_amr.storage.blobs import write_segments
-from airflow_amr.storage.columns import run_starts
-from airflow_amr.storage.entries import MAX_ROWS, cut, encode, entries, read_entries
-from airflow_amr.storage.lines import Binaries, Ints, Lines, offsets_of, take, to_numpy
+from airflow_amr.storage.columns import run_starts, runs_of
+from airflow_amr.storage.entries import MAX_ROWS, coalesce, encode, entries, line_sizes, read_entries
+from airflow_amr.storage.lines import running_total, take, to_arrow, to_numpy
 
-_BYTES_PER_ROW = 64  # what the arrays of a sort take, measured
+_SORT_BYTES_PER_ENTRY = 64
 
 
 class Sorter:
     def __init__(self, recipe: Recipe, scratch: Path) -> None:
-        self._recipe, self._scratch, self._block = recipe, scratch, block_bytes(recipe)
-        self._keys: list[Binaries] = []
-        self._values: list[Lines] = []
-        self._held_bytes = self._sorted_rows = 0
+        self._recipe, self._scratch = recipe, scratch
+        self._held: list[pa.RecordBatch] = []
+        self._held_bytes = self._rows = 0
         self._spills: list[tuple[Segment, ...]] = []
 
     def add(self, pairs: Pairs) -> None:
-        size = 3 * int(offsets_of(pairs.keys)[-1] + offsets_of(pairs.values)[-1]) + _BYTES_PER_ROW * len(pairs.keys)
-        if self._keys and self._held_bytes + size > self._recipe.sort_bytes:
+        """The next rows. A key's rows among them make one entry, so they should come to a few megabytes at most."""
+        if self._rows + len(pairs.keys) > MAX_ROWS:
+            raise UsageError(f"A mapper printed more than {MAX_ROWS:,} lines. Split its input among more maps.")
+        if not len(pairs.keys):
+            return
+        batch = _gather(pairs, self._rows, self._recipe.keys)
+        size = 2 * batch.nbytes + _SORT_BYTES_PER_ENTRY * len(batch)
+        if self._held and self._held_bytes + size > self._recipe.sort_bytes:
             self._spill()
-        self._keys.append(pairs.keys)
-        self._values.append(pairs.values)
+        self._held.append(batch)
         self._held_bytes += size
+        self._rows += len(pairs.keys)
 
     def partitions(self) -> Iterator[Iterator[pa.RecordBatch]]:
         """For each partition in turn, its entries, in blocks."""
@@ -50,65 +58,45 @@ class Sorter:
         self._spill()
         for segments in zip(*self._spills, strict=True):
             runs = [Run(with_order(read_entries(each), self._recipe.keys), each.blob.size) for each in segments]
-            yield merge(runs, self._recipe, self._scratch)
+            yield map(_one_entry_per_key, merge(runs, self._recipe, self._scratch))
 
     def _spill(self) -> None:
         folder = tempfile.mkdtemp(dir=self._scratch)
         self._spills.append(segments_in(folder, write_segments(Path(folder), map(encode, self._sort()))))
 
     def _sort(self) -> Iterator[Iterator[pa.RecordBatch]]:
-        count = sum(map(len, self._keys))
-        if not count:
-            return (iter(()) for _ in range(self._recipe.reducers))
-        if self._sorted_rows + count > MAX_ROWS:
-            raise UsageError(f"A mapper printed more than {MAX_ROWS:,} lines. Split its input among more maps.")
-        # Only the distinct keys are hashed and compared. The rows then sort as numbers: rank above, position below.
-        encoded = pc.dictionary_encode(pa.chunked_array(self._keys))
-        distinct = encoded.chunks[-1].dictionary
-        codes = np.concatenate([to_numpy(chunk.indices) for chunk in encoded.chunks])
-        values = pa.concat_arrays(self._values)
-        del encoded
-        self._keys, self._values, self._held_bytes = [], [], 0
-        partitions = partition_of(distinct, self._recipe.keys, self._recipe.reducers)
-        packed = (self._ranks(distinct, partitions) << 32)[codes]
-        packed |= np.arange(count, dtype=np.uint32)
-        packed.sort()
-        rows = packed.astype(np.uint32)
-        del packed
-        codes, values = codes[rows], take(values, rows)
-        starts = self._entry_starts(codes, distinct, values)
-        rows += self._sorted_rows
-        self._sorted_rows += count
-        codes = codes[starts[:-1]]
-        batch = entries(take(distinct, codes), starts, values, rows)
-        edges = np.searchsorted(partitions[codes], np.arange(self._recipe.reducers + 1)).tolist()
-        return (cut(batch[start:stop], self._block) for start, stop in pairwise(edges))
+        recipe = self._recipe
+        if not self._held:
+            return (iter(()) for _ in range(recipe.reducers))
+        batch = pa.concat_batches(self._held)
+        self._held, self._held_bytes = [], 0
+        order = stable_order(sort_keys(batch["key"], recipe.keys))
+        partitions = partition_of(batch["key"], recipe.keys, recipe.reducers)
+        order = order[order_by_number(partitions[order])]
+        edges = running_total(np.bincount(partitions, minlength=recipe.reducers)).tolist()
+        blocks = running_total(line_sizes(batch)[order])[:-1] // block_bytes(recipe)
 
-    def _ranks(self, distinct: Binaries, partitions: Ints) -> NDArray[np.uint64]:
-        """Each key's place in the output. Keys of one partition that the comparator cannot tell apart share one."""
-        comparable = sort_keys(distinct, self._recipe.keys)
-        order = stable_order(comparable)
-        order = order[np.argsort(partitions[order].astype(np.min_scalar_type(self._recipe.reducers)), kind="stable")]
-        ranks = np.empty(len(order), np.uint64)
-        if comparable is distinct:
-            ranks[order] = np.arange(len(order))
-        else:
-            begins = differs_from_previous(take(comparable, order))
-            begins[run_starts(partitions[order])] = True
-            ranks[order] = np.cumsum(begins)
-        return ranks
+        def blocks_of(partition: slice) -> Iterator[pa.RecordBatch]:
+            for _, block in runs_of(blocks[partition]):
+                yield _one_entry_per_key(batch.take(to_arrow(order[partition][block])))
 
-    def _entry_starts(self, codes: Ints, distinct: Binaries, values: Lines) -> Ints:
-        """The rows at which entries begin: where the key changes, and every block's worth within a hot key."""
-        starts, offsets = np.append(run_starts(codes), len(codes)), offsets_of(values)
-        key_sizes, rows = np.diff(offsets_of(distinct))[codes[starts[:-1]]], np.diff(starts)
-        hot = np.flatnonzero((key_sizes * rows + np.diff(offsets[starts]) > self._block) & (rows > 1))
-        cuts = []
-        for entry in hot:
-            start, stop = starts[entry : entry + 2]
-            sizes = offsets[start:stop] - offsets[start] + key_sizes[entry] * np.arange(stop - start)
-            cuts.append(start + run_starts(sizes // self._block)[1:])
-        if not cuts:
-            return starts
-        extra = np.concatenate(cuts)
-        return np.insert(starts, np.searchsorted(starts, extra), extra)
+        return (blocks_of(slice(*extent)) for extent in pairwise(edges))
+
+
+def _gather(pairs: Pairs, first_number: int, rules: KeyRules) -> pa.RecordBatch:
+    """The rows as entries, in no order. Keys that the comparator cannot tell apart stay in the order printed."""
+    encoded = pc.dictionary_encode(pairs.keys)
+    distinct, codes = encoded.dictionary, to_numpy(encoded.indices)
+    comparable = sort_keys(distinct, rules)
+    rows = order_by_number(
+        codes if comparable is distinct else to_numpy(pc.dictionary_encode(comparable).indices)[codes]
+    )
+    codes = codes[rows]
+    starts = run_starts(codes)
+    keys = distinct if comparable is distinct else take(distinct, codes[starts])
+    values = pairs.values if len(distinct) == len(rows) and keys is distinct else take(pairs.values, rows)
+    return entries(keys, np.append(starts, len(rows)), values, (rows + first_number).astype(np.uint32))
+
+
+def _one_entry_per_key(batch: pa.RecordBatch) -> pa.RecordBatch:
+    return coalesce(batch, np.flatnonzero(differs_from_previous(batch["key"])))

@@ -47,6 +47,17 @@ def entries(keys: Binaries, starts: Ints, values: Lines, numbers: NDArray[np.uin
     return _batch(keys, np.diff(starts), grouped_values, binaries(starts * 4, numbers.astype("<u4", copy=False)))
 
 
+def coalesce(batch: pa.RecordBatch, starts: Ints) -> pa.RecordBatch:
+    """One entry for each run of entries that begins at one of `starts`. Only the keys are copied."""
+    if len(starts) == len(batch):
+        return batch
+    edges = np.append(starts, len(batch))
+    values, numbers = (
+        binaries(offsets_of(batch[name])[edges], bytes_of(batch[name])) for name in ("values", "numbers")
+    )
+    return _batch(take(batch["key"], starts), np.add.reduceat(rows_of(batch), starts), values, numbers)
+
+
 def _batch(keys: Binaries, rows: Ints, values: Binaries, numbers: Binaries) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([keys, to_arrow(rows), values, numbers], ["key", "rows", "values", "numbers"])
 
