@@ -11,7 +11,7 @@ from airflow_amr.audit.case import Case
 from airflow_amr.audit.claims import Held
 from airflow_amr.audit.compare import compare_multisets, same_rows
 from airflow_amr.audit.examination import Examination
-from airflow_amr.model.errors import MalformedError, ProgramError, UsageError
+from airflow_amr.model.errors import DamagedError, MalformedError, ProgramError, UsageError
 from airflow_amr.model.receipt import Result, file_name
 from airflow_amr.model.value import ROLES
 from airflow_amr.model.verdict import Differences, Outcome, StageFinding
@@ -23,6 +23,7 @@ from airflow_amr.storage.packed import pack
 
 CLOCK_GAP_SECONDS = 1.05
 """Between the two whole replays, so that a program that prints the time cannot look deterministic."""
+SAMPLE_MISSED = "The sample missed this. The task was replayed whole only because this is a drill."
 _ORDER_REPLAYS = 5  # a few lines in random order can easily come out the same way twice
 
 
@@ -55,12 +56,28 @@ class Judge:
         sample, units = examination.sample, self._claimed.receipt.units
         whole = self._stage in self._case.whole or self._case.policy.accountability == 1
         sampled = sample is not None and not whole and len(sample.scattered) < units
-        if sample and sampled and (held := examination.replay_sample(self._replayer)):
+        held = examination.replay_sample(self._replayer) if sampled else None
+        if sample and held and not self._drilled:
             return self._passed(examination, held, method="sample", replayed=len(sample.units))
         try:
-            return self._judge_whole(examination, spans_failed=sampled)
+            finding = self._judge_whole(examination, spans_failed=sampled and not held)
         except (ProgramError, UsageError) as error:
             return self._found("unverifiable", f"A replay failed where the worker had not. {error}\n{self._ways_out()}")
+        if held and finding.outcome == "wrong":
+            return replace(finding, reason=f"{finding.reason} {SAMPLE_MISSED}")
+        return finding
+
+    @property
+    def _drilled(self) -> bool:
+        """A drill tampers with real output, so what slips past its sample must still be caught."""
+        drill = self._job.drill
+        return drill is not None and self._case.receipt.worker in drill.workers and self._stage == drill.target
+
+    def _replay_whole(self) -> Result:
+        replay = self._replayer.whole(self._source)
+        if replay.receipt.read != self._claimed.receipt.read:
+            raise DamagedError("its receipt is for other input than the replay's")
+        return replay
 
     def _examine(self, result: Result) -> Examination:
         case = self._case
@@ -88,7 +105,7 @@ class Judge:
         if self._mode == "off":
             return self._found("wrong", reason, method="scan", replayed=0)
         try:  # a conviction needs a replay for another worker's output to equal
-            replay = self.replay = self._replayer.whole(self._source)
+            replay = self.replay = self._replay_whole()
         except (ProgramError, UsageError):
             return self._found("wrong", reason, method="scan", replayed=0)
         multiset = compare_multisets(self._job, replay, replay, self._scratch).digest
@@ -96,7 +113,7 @@ class Judge:
 
     def _judge_whole(self, examination: Examination, spans_failed: bool) -> StageFinding:
         job, began = self._job, time.monotonic()
-        replay = self.replay = self._replayer.whole(self._source)
+        replay = self.replay = self._replay_whole()
         ordered = file_name(replay.receipt.output)
         claimed = self._claimed.receipt
         if replay.receipt.output == claimed.output or same_rows(job, replay, self.private_copy()):
@@ -108,7 +125,7 @@ class Judge:
         against_worker = compare_multisets(job, replay, self.private_copy(), self._scratch)
         digests = (ordered, against_worker.digest)
         time.sleep(max(0, began + CLOCK_GAP_SECONDS - time.monotonic()))
-        others = (self._replayer.whole(self._source) for _ in range(_ORDER_REPLAYS if against_worker.equal else 1))
+        others = (self._replay_whole() for _ in range(_ORDER_REPLAYS if against_worker.equal else 1))
         differing = next((other for other in others if not same_rows(job, replay, other)), None)
         if differing:
             against_itself = compare_multisets(job, replay, differing, self._scratch)

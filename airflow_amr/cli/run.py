@@ -5,12 +5,13 @@ import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from airflow_amr.model.errors import AmrError
+from airflow_amr.model.drill import MISBEHAVIOURS, Drill
+from airflow_amr.model.errors import AmrError, UsageError
 from airflow_amr.model.manifest import Owner
 from airflow_amr.model.verdict import Policy, replay_modes
 from airflow_amr.slice.settings import Settings
@@ -22,6 +23,12 @@ _DEFAULT = Policy()
 class EngineName(StrEnum):
     embedded = "embedded"
     hadoop = "hadoop"
+
+
+class StageName(StrEnum):
+    map = "map"
+    combine = "combine"
+    reduce = "reduce"
 
 
 def run(
@@ -44,6 +51,14 @@ def run(
     ] = "confined",
     audit: Annotated[bool, Option(help="With --no-audit there is no audit and no provenance.")] = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an output that is already there.")] = False,
+    drill: Annotated[
+        str | None, Option(metavar="MISBEHAVIOUR", help=f"Make a worker misbehave: {', '.join(MISBEHAVIOURS)}.")
+    ] = None,
+    drill_worker: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Who misbehaves; give it again for more. By default, local-0.")
+    ] = None,
+    drill_stage: Annotated[StageName | None, Option(help="Where. By default, the first stage that it can.")] = None,
+    drill_rate: Annotated[float | None, Option(help="The share of rows to tamper with. By default, 0.01.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of the summary.")] = False,
 ) -> None:
     """Run a streaming job, audit it, reroute bad work, and publish.
@@ -51,8 +66,10 @@ def run(
     Exits with 0 if the output was published, 1 if the audit did not pass, and 2 for bad usage or a failed program.
     """
     policy = Policy(accountability, tamper_rate, replay_modes(replay)) if audit else None
+    settings = Settings.from_environment(workers=workers, engine=engine and engine.value)
+    rehearsal = _drill(settings, drill, drill_worker, drill_stage, drill_rate)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with Slice(Settings.from_environment(workers=workers, engine=engine and engine.value), warm=True) as amr:
+    with Slice(settings, warm=True) as amr:
         from airflow_amr.cli import summary
         from airflow_amr.slice.loop import finish
         from airflow_amr.slice.report import report
@@ -62,9 +79,23 @@ def run(
         try:
             with summary.live_display(verbose=amr.settings.engine == "hadoop") as on_progress:
                 request = read_command(amr, args, str(Path.cwd()), amr.working_folder)
-                job_id = submit(amr, request, Owner(run_id=secrets.token_hex(8)), policy, overwrite=overwrite)
+                owner = Owner(run_id=secrets.token_hex(8))
+                job_id = submit(amr, request, owner, policy, overwrite=overwrite, drill=rehearsal)
                 finish(amr, job_id, on_progress=on_progress)
         except AmrError as error:
             summary.show(amr, report(amr, job_id) if job_id else None, as_json, error)
             raise
         summary.show(amr, report(amr, job_id), as_json, None)
+
+
+def _drill(
+    settings: Settings, misbehaviour: str | None, workers: list[str] | None, stage: StageName | None, rate: float | None
+) -> Drill | None:
+    if misbehaviour is None:
+        if workers or stage or rate is not None:
+            raise UsageError("--drill-worker, --drill-stage and --drill-rate need --drill MISBEHAVIOUR.")
+        return None
+    if not workers and settings.engine != "embedded":
+        raise UsageError("Name the node that is to misbehave with --drill-worker.")
+    details: dict[str, Any] = ({"stage": stage.value} if stage else {}) | ({} if rate is None else {"rate": rate})
+    return Drill(tuple(workers or ["local-0"]), misbehaviour, **details)

@@ -85,6 +85,7 @@ def _as_json(report: Report | None, error: AmrError | None) -> dict[str, Any]:
     return outcome | {
         "published": report.published,
         "audited": report.record.policy is not None,
+        "drill": report.record.plan.job.drill is not None,
         "job": report.record.plan.job.id,
         "output": report.record.plan.output,
         "trust": report.record.plan.trust,
@@ -112,6 +113,10 @@ def _describe(report: Report) -> Iterator[str]:
     for group, counts in sorted(report.counters.items()):
         yield from (f"Counter {group}: {name} = {amount:,}" for name, amount in sorted(counts.items()))
     yield ""
+    if drill := plan.job.drill:
+        yield str(drill)
+        if not any(each.state in ("wrong", "damaged") and each.worker in drill.workers for each in report.attempts):
+            yield "No alarm fired: that worker had no such task, or its misbehaviour left the output as it should be."
     if report.convicted:
         yield f"Convicted{' in a drill' if plan.job.drill else ' and quarantined'}: {', '.join(report.convicted)}."
     if report.suspects:

@@ -9,16 +9,16 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from airflow_amr.model.errors import DamagedError, InputChangedError, MalformedError, ProgramError, UsageError
 from airflow_amr.model.job import Job, Order
-from airflow_amr.model.receipt import Failure, Receipt, Result, file_name
+from airflow_amr.model.receipt import Failure, Receipt, Result
 from airflow_amr.model.value import value_digest
+from airflow_amr.runtime.conduct import Conduct
 from airflow_amr.runtime.inputs import stage_input
 from airflow_amr.runtime.program import ProgramRun
 from airflow_amr.runtime.reporter import Reporter
-from airflow_amr.runtime.stage import run_stage
 from airflow_amr.runtime.workspace import Workspace, unpack_bundle
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import store, write_segments
-from airflow_amr.storage.signing import SigningKey, seal
+from airflow_amr.storage.signing import SigningKey
 
 
 def run_task(
@@ -33,6 +33,7 @@ def run_task(
     failure = None
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
         own = Path(name)
+        conduct = _conduct(order, worker, own)
         made, container = own / "made", own / "container"
         made.mkdir()
         container.mkdir()
@@ -42,7 +43,7 @@ def run_task(
             for stage in order.stages:
                 source = stage_input(order, stage, results[0] if results else None, own)
                 run = ProgramRun(workspace, stage, own, reporter, progress)
-                results.append(run_stage(order.job, stage, run, source, made, own))
+                results.append(conduct.run_stage(stage, run, source, made))
             for file in made.iterdir():
                 store(file, order.folder)
         except (ProgramError, UsageError, InputChangedError, DamagedError, MalformedError, OSError) as error:
@@ -60,10 +61,19 @@ def run_task(
             reporter.status,
             reporter.tail,
         )
-        subjects = {"order": receipt.order} | {stage.stage: file_name(stage.output) for stage in stages}
-        (blob,) = write_segments(own, [[seal(receipt, subjects, key)]])
+        (blob,) = write_segments(own, [[conduct.seal(receipt, key)]])
         store(own / blob.digest, order.folder)
+        conduct.leave(receipt)
     return blob.digest
+
+
+def _conduct(order: Order, worker: str, scratch: Path) -> Conduct:
+    drill = order.job.drill
+    if not (drill and worker in drill.workers and drill.target in order.stages):
+        return Conduct(order, worker, scratch)
+    from airflow_amr.runtime.drill.cheat import Cheat
+
+    return Cheat(order, worker, scratch, drill)
 
 
 def _failure(error: Exception) -> Failure:

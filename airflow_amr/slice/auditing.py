@@ -23,7 +23,9 @@ _TRIES = 3
 
 
 class AuditorGroup:
-    def __init__(self, job: TrackedJob, policy: Policy) -> None:
+    def __init__(self, job: TrackedJob, policy: Policy, deadline: float | None = None) -> None:
+        if drill := job.plan.job.drill:
+            drill.check(job.plan.job.recipe, job.record.policy and policy)
         self._job, self._policy = job, policy
         self._size = job.amr.settings.auditors or cores()
         self._outages: Counter[str] = Counter()
