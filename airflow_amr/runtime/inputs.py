@@ -1,7 +1,7 @@
 """What a stage consumes, as numbered units: the records of a split, or the key groups of merged map output."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -20,7 +20,17 @@ from airflow_amr.runtime.ordering import differs_from_previous
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.entries import read_entries, render, rows_of
 from airflow_amr.storage.formats import Records, input_format
-from airflow_amr.storage.lines import Binaries, Ints, binaries, bytes_of, offsets_of, running_total, take, to_arrow
+from airflow_amr.storage.lines import (
+    Binaries,
+    Ints,
+    Lines,
+    binaries,
+    bytes_of,
+    offsets_of,
+    running_total,
+    take,
+    to_arrow,
+)
 
 
 class Feed(NamedTuple):
@@ -35,12 +45,13 @@ class Feed(NamedTuple):
 class RecordBatch:
     units: Ints
     records: Records
+    line_counts: Callable[[Lines], Ints]
 
     def feed(self, chosen: Ints | None = None) -> Feed:
         lines, units = self.records.lines, self.units
         if chosen is not None:
             lines, units = take(lines, chosen), units[chosen]
-        return Feed(lines, np.ones(len(units), np.int64), units)
+        return Feed(lines, self.line_counts(lines), units)
 
 
 @dataclass(frozen=True)
@@ -85,7 +96,7 @@ class SplitInput:
         check_unchanged(self._split.file)
         for records in self._format.read(self._split):
             digest.update(bytes_of(records.lines))
-            yield RecordBatch(np.arange(count, count + len(records.ids)), records)
+            yield RecordBatch(np.arange(count, count + len(records.ids)), records, self._format.line_counts)
             count += len(records.ids)
         check_unchanged(self._split.file)
         self.digest = digest.hexdigest()
