@@ -62,7 +62,7 @@ class Process:
                 missing = " (the program, or the interpreter on its #! line)" if error.errno == errno.ENOENT else ""
                 raise ProgramError(f"could not be started: {error.strerror}{missing}") from error
             cleanup.enter_context(child)
-            cleanup.callback(_kill, child)
+            cleanup.push(lambda failure, *_: _kill(child, launch) if failure else None)
             held = bytearray()
             for data in self._exchange(child, unread, feed, chunks):
                 held += data
@@ -70,6 +70,7 @@ class Process:
                     yield bytes(memoryview(held)[:OUTPUT_CHUNK_BYTES])
                     del held[:OUTPUT_CHUNK_BYTES]
             self.exit_code = child.wait()
+            self._reporter.end()
             yield bytes(held)
 
     def _exchange(self, child: Any, unread: Any, feed: Any, chunks: Iterator[Bytes]) -> Iterator[bytes]:
@@ -139,12 +140,15 @@ def _widen(pipe: int) -> int:
     return 1 << 16
 
 
-def _kill(child: "subprocess.Popen[Any]") -> None:
-    if child.poll() is None:
-        import psutil
+def _kill(child: "subprocess.Popen[Any]", launch: Launch) -> None:
+    """End the program and what it started. An orphan is known by the TMPDIR that it inherited."""
+    import psutil
 
+    own = launch.environment["TMPDIR"]
+    started = [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("TMPDIR") == own]
+    with suppress(psutil.Error):
+        started += psutil.Process(child.pid).children(recursive=True) if child.poll() is None else []
+    child.kill()
+    for process in started:
         with suppress(psutil.Error):
-            for descendant in psutil.Process(child.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    descendant.kill()
-        child.kill()
+            process.kill()

@@ -29,6 +29,11 @@ class Reporter:
             self.status = status[:_LONGEST_REPORT].decode(errors="replace").strip()
         self._tail = (self._tail + self._report.sub(b"", finished))[-TAIL_BYTES:]
 
+    def end(self) -> None:
+        """The stream has ended, and with it any last line."""
+        if self._unfinished:
+            self.read(b"\n")
+
     def _count(self, text: bytes, times: int) -> None:
         match = re.fullmatch(rb"([^,]*),([^,]*),([-+]?\d{1,18})", text.strip())
         if match and ((match[1], match[2]) in self._counts or len(self._counts) < MAX_COUNTERS):

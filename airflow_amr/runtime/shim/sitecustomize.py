@@ -15,7 +15,7 @@ def hide():
     """Leave the path and environment as they would have been, and run the sitecustomize that this one shadows."""
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
-    rest = os.environ.pop("PYTHONPATH").partition(os.pathsep)[2]
+    rest = os.pathsep.join(entry for entry in os.environ.pop("PYTHONPATH").split(os.pathsep) if entry != here)
     if rest:
         os.environ["PYTHONPATH"] = rest
     this = sys.modules.pop(__name__)
@@ -112,16 +112,19 @@ def capture(marks):
         return
         yield
 
-    def watch(real, base, *arguments):
+    def watch(real, base):
         """A stand-in of the same class that marks each line read and leaves everything else to `real`."""
 
         class Watched(base):
             def __getattribute__(self, name):
-                own = name in Watched.__dict__ and name != "__dict__"
+                own = name in Watched.__dict__ and name not in ("__dict__", "__doc__", "__module__")
                 return base.__getattribute__(self, name) if own else getattr(real, name)
 
             def __setattr__(self, name, value):
                 setattr(real, name, value)
+
+            def __repr__(self):
+                return repr(real)
 
             def __iter__(self):
                 # No Python code runs for a line: each one makes `note` copy the count's current bytes.
@@ -174,12 +177,15 @@ def capture(marks):
 def guard(scratch):
     """Where the system cannot confine a replay, refuse what Python can see of writing elsewhere or reaching out."""
     writing = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-    reaching_out = ("socket.connect", "socket.sendto", "socket.sendmsg", "subprocess.Popen", "os.system", "os.exec")
+    reaching_out = ("socket.connect", "socket.sendto", "socket.sendmsg")
+    unwatched = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn")
     one_path = ("os.remove", "os.mkdir", "os.rmdir", "os.truncate", "os.chmod", "os.chown", "sqlite3.connect")
+    # It removes each file by a name within a folder that it has opened, which says nothing of where that is.
+    one_path += ("shutil.rmtree",)
     harmless = (os.devnull, "/dev/stdout", "/dev/stderr")
 
     def check(event, arguments):
-        if event in reaching_out or event == "os.posix_spawn":
+        if event in reaching_out or event in unwatched:
             raise PermissionError("a replay may not use " + event)
         if event in one_path or (event == "open" and arguments[2] & writing):
             paths = arguments[:1]

@@ -14,9 +14,11 @@ _INPUT_FORMATS = {
     "text": "airflow_amr.storage.formats.text:TextInput",
     "key-value-text": "airflow_amr.storage.formats.text:KeyValueInput",
     "n-line": "airflow_amr.storage.formats.text:NLineInput",
+    "parquet": "airflow_amr.storage.formats.parquet:ParquetInput",
 }
 _OUTPUT_FORMATS = {
     "text": "airflow_amr.storage.formats.text:TextOutput",
+    "parquet": "airflow_amr.storage.formats.parquet:ParquetOutput",
 }
 
 
