@@ -1,1 +1,5 @@
-"""The hook that opens a slice from an Airflow connection."""
+"""The hook that turns an Airflow connection into a slice."""
+
+from airflow_amr.hooks.amr import AmrHook
+
+__all__ = ["AmrHook"]

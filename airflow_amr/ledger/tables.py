@@ -152,3 +152,11 @@ worker_events = Table(
     Column("reason", Text, nullable=False),
     Column("job_id", Text, nullable=False),
 )
+
+notices = Table(
+    "amr_notices",
+    metadata,
+    Column("job_id", Text, primary_key=True),
+    Column("subject", Text, primary_key=True),
+    comment="What notifiers and metrics have been told of each job.",
+)

@@ -1,1 +1,7 @@
-"""Operators that run and audit streaming jobs."""
+"""The operators. Parsing a DAG that uses them imports neither pyarrow nor the ledger."""
+
+from airflow_amr.operators.audit import AuditOperator
+from airflow_amr.operators.group import audited_job
+from airflow_amr.operators.streaming import StreamingMapReduceOperator
+
+__all__ = ["AuditOperator", "StreamingMapReduceOperator", "audited_job"]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from airflow_amr.ledger import jobs, workers
@@ -35,14 +35,17 @@ class StoppedError(AmrError):
     """Someone asked for the job to end."""
 
 
-def run_tasks(amr: Slice, job_id: str, *, online: bool = False, detach: bool = False) -> bool:
+def run_tasks(
+    amr: Slice, job_id: str, *, online: bool = False, detach: bool = False, deadline: float | None = None
+) -> bool:
     """Run the job's waves and leave its output staged. With `online`, audit each attempt as it ends.
 
     With `detach`, return False instead of waiting when only the engine has work to do; call again once `waves_done`.
+    `deadline`, in seconds from now, sizes the auditor group.
     """
     job = TrackedJob.take_over(amr, job_id)
     with _ending_on_error(job, "failed"):
-        loop = _Loop(job, job.record.policy, auditing=online)
+        loop = _Loop(job, job.record.policy, auditing=online, deadline=deadline)
         if loop.run(detach) is None:
             return False
         with job.writing() as db:
@@ -56,19 +59,20 @@ def finish(
     policy: Policy | None = None,
     *,
     detach: bool = False,
+    deadline: float | None = None,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> bool:
     """Run and audit whatever is left, reroute, and publish. `policy` replaces the one that the job was submitted with.
 
-    It does nothing for a job that is already published. `detach` is as for `run_tasks`.
+    It does nothing for a job that is already published. `detach` and `deadline` are as for `run_tasks`.
     """
-    with amr.ledger.reading() as db, storage_outages():
-        output = jobs.get(db, job_id).plan.output
     job = TrackedJob.take_over(amr, job_id)
+    output = job.plan.output
     with storage_outages():
         recover(amr, output)
     with amr.ledger.reading() as db:
         if jobs.standing(db, job_id)[0] == "published":
+            log.info("Job %s has already published %s.", job_id, output)
             return True
     policy = job.record.policy and (policy or job.record.policy)
     # In Airflow the audit is a task of its own, which can be cleared. Its job's files are kept for that.
@@ -77,8 +81,9 @@ def finish(
         with job.writing() as db:
             jobs.update(db, job_id, policy=policy)
             jobs.set_state(db, job_id, "running" if job.record.state == "running" else "staged")
-        loop = _Loop(job, policy, auditing=True, on_progress=on_progress)
+        loop = _Loop(job, policy, auditing=True, deadline=deadline, on_progress=on_progress)
         while (decision := loop.run(detach)) is not None:
+            _check_stopping(amr)
             blame.settle_unproven(job)
             try:
                 publish(job, [decision.accepted[task] for task in job.attempts], policy)
@@ -90,13 +95,16 @@ def finish(
     return False
 
 
-def audit_share(amr: Slice, job_id: str, policy: Policy, shard: int, shards: int) -> None:
+def audit_share(
+    amr: Slice, job_id: str, policy: Policy, shard: int, shards: int, *, deadline: float | None = None
+) -> None:
     """Audit one of `shards` disjoint shares of a staged job's tasks. Rerouting and publishing are left to `finish`."""
     job = TrackedJob(amr, job_id)
     if job.record.state == "published":
         return
-    share, auditors = set(list(job.attempts)[shard::shards]), AuditorGroup(job, policy)
-    with storage_outages():
+    share, auditors = set(list(job.attempts)[shard::shards]), AuditorGroup(job, policy, deadline)
+    with storage_outages(), ExitStack() as stack:
+        stack.callback(auditors.cancel)
         while audits := [each for each in _decide(job, policy, True)[0].audits if each.attempt.task in share]:
             auditors.start(audits)
             _wait(amr, 0.5)
@@ -110,9 +118,13 @@ def waves_done(amr: Slice, job_id: str) -> bool:
     return not waves or any(not amr.engine.attach(wave) or amr.engine.poll(wave).done for wave in waves)
 
 
-def stop(amr: Slice, job_id: str) -> None:
-    """End a job that no process is driving, as when its deferred task is killed."""
-    job = TrackedJob.take_over(amr, job_id)
+def stop(amr: Slice, job_id: str, holder: str | None = None) -> None:
+    """End a job that no process is driving, as when its deferred task is killed.
+
+    With `holder`, only if that process was the last to drive it: a task that was cleared may be at work on it again.
+    """
+    job = TrackedJob(amr, job_id) if holder else TrackedJob.take_over(amr, job_id)
+    job.holder = holder or job.holder
     with suppress(DisplacedError):
         _end(job, "failed" if job.record.state == "running" else "blocked", "The job was stopped.")
 
@@ -120,7 +132,7 @@ def stop(amr: Slice, job_id: str) -> None:
 @contextmanager
 def _ending_on_error(job: TrackedJob, state: JobState) -> Iterator[None]:
     try:
-        with storage_outages():
+        with _stopping_first(job.amr), storage_outages():
             yield
     except DisplacedError:
         raise
@@ -141,6 +153,16 @@ def _ending_on_error(job: TrackedJob, state: JobState) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def _stopping_first(amr: Slice) -> Iterator[None]:
+    """The signal that stops a job also ends Hadoop's client, which must not read as an outage to come back from."""
+    try:
+        yield
+    except AmrError:
+        _check_stopping(amr)
+        raise
+
+
 def _end(job: TrackedJob, state: JobState, message: str) -> None:
     with job.writing() as db:
         jobs.set_state(db, job.id, state, message)
@@ -151,6 +173,10 @@ def _end(job: TrackedJob, state: JobState, message: str) -> None:
 
 def _wait(amr: Slice, seconds: float) -> None:
     amr.pool.wait(seconds)
+    _check_stopping(amr)
+
+
+def _check_stopping(amr: Slice) -> None:
     if amr.stopping.is_set():
         raise StoppedError("The job was stopped.")
 
@@ -169,10 +195,11 @@ class _Loop:
         job: TrackedJob,
         policy: Policy | None,
         auditing: bool,
+        deadline: float | None,
         on_progress: Callable[[Progress], None] | None = None,
     ) -> None:
         self._job, self._policy, self._auditing, self._on_progress = job, policy, auditing, on_progress
-        self._auditors = AuditorGroup(job, policy or Policy())
+        self._auditors = AuditorGroup(job, policy or Policy(), deadline)
         if job.record.message:
             self._forgive_outages()
         self._dispatcher = Dispatcher(job)
@@ -202,6 +229,7 @@ class _Loop:
                 self._report(decision)
                 if decision.failure:
                     raise decision.failure
+                _check_stopping(job.amr)
                 auditors.start(decision.audits)
                 # Audits under way may call for more reruns, and a wave has a fixed cost.
                 if decision.runs and not auditors.busy:

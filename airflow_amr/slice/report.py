@@ -43,6 +43,21 @@ class Report(Value):
                 totals[group].update(counts)
         return dict(totals)
 
+    @property
+    def guarantee(self) -> str:
+        """What the audit of a published job rules out: its weakest passes, in Rule 4's words."""
+        policy = self.record.policy
+        if policy is None:
+            return "The output is unaudited."
+        passed = [each.verdict for each in self.attempts if each.verdict and each.state == "passed"]
+        weakest = dict.fromkeys(
+            f"For each {finding.stage}: {finding.promise(policy)}."
+            for verdict in passed
+            for finding in verdict.stages
+            if finding.method != "whole" or finding.unordered
+        )
+        return " ".join(weakest) or "Every task was replayed whole."
+
 
 def report(amr: Slice, job_id: str) -> Report:
     with amr.ledger.reading() as db:

@@ -1,0 +1,118 @@
+"""Spells an operator's arguments as a Hadoop Streaming command, so that the one parser reads them."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from airflow.sdk import XComArg
+
+from airflow_amr.model.errors import UsageError
+from airflow_amr.planning.options import Options
+from airflow_amr.planning.words import shell_words, without_launcher
+
+_OPTIONS = {
+    "output_path": "-output",
+    "mapper": "-mapper",
+    "combiner": "-combiner",
+    "reducer": "-reducer",
+    "num_reducers": "-numReduceTasks",
+    "partitioner": "-partitioner",
+    "input_format": "-inputformat",
+    "output_format": "-outputformat",
+}
+_PROPERTIES = {"num_maps": "mapreduce.job.maps", "group_fields": "amr.reduce.group.fields"}
+_PAIRS = {"properties": "-D", "env": "-cmdenv"}
+ARGUMENTS = ("streaming_args", "input_paths", "files", "archives", *_OPTIONS, *_PROPERTIES, *_PAIRS)
+
+_EXPRESSION = re.compile(r"\{\{.*?\}\}", re.DOTALL)
+_UNKNOWN = "\ue000"  # stands for a value that only a run will know
+
+
+def command_words(given: Mapping[str, Any]) -> list[str]:
+    """From rendered values by the names in ARGUMENTS. Each typed value stays one value, whatever it holds."""
+    values = {name: value for name, value in given.items() if value is not None}
+    _check_types(values)
+    command = values.get("streaming_args", ())
+    words = without_launcher(shell_words(command) if isinstance(command, str) else list(map(_text, command)))
+    return words + [word for pair in _typed_options(values) for word in pair]
+
+
+def _typed_options(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for path in _listed(values.get("input_paths", ())):
+        # Commas within braces belong to a glob. The parser would take any other as the end of a path.
+        yield "-input", re.sub(r"(\\.|\{(?:[^{}]|\{[^{}]*\})*\})|,", lambda found: found[1] or r"\,", path)
+    for name in ("files", "archives"):
+        for path in _listed(values.get(name, ())):
+            yield f"-{name}", path.replace("%", "%25").replace(",", "%2C") if "," in path else path
+    for name, value in values.items():
+        if name in _OPTIONS:
+            yield _OPTIONS[name], _text(value)
+        elif name in _PROPERTIES:
+            yield "-D", f"{_PROPERTIES[name]}={value}"
+        elif name in _PAIRS:
+            yield from ((_PAIRS[name], f"{key}={_text(text)}") for key, text in value.items())
+
+
+def _listed(value: Any) -> list[str]:
+    many = isinstance(value, Sequence) and not isinstance(value, str)
+    paths = [path for each in value for path in _listed(each)] if many else [_text(value)]
+    if value is None or "" in paths:
+        raise UsageError("One of the job's paths is empty. Check the template or the task that gives it.")
+    return paths
+
+
+def _text(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _check_types(values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if name in _PAIRS:
+            if not isinstance(value, Mapping) or any(not key or "=" in str(key) for key in value):
+                raise UsageError(f"{name} takes a dict of names and values, and a name cannot hold `=`.")
+        elif name in ("num_reducers", *_PROPERTIES):
+            if not (_text(value).isdecimal() or _UNKNOWN in str(value)):
+                raise UsageError(f"{name} is {value!r}; give a whole number, from 0.")
+        elif name in _OPTIONS and isinstance(value, list | tuple | set | dict):
+            raise UsageError(f"{name} takes one value, and was given a {type(value).__name__}.")
+        elif isinstance(value, set | dict):
+            raise UsageError(f"{name} takes text or a list, and was given a {type(value).__name__}.")
+
+
+def check_unrendered(given: Mapping[str, Any]) -> None:
+    """Refuse what will be a mistake whatever the templates come to."""
+    values = {name: _masked(value) for name, value in given.items()}
+    for name in _PAIRS:
+        if values[name] == _UNKNOWN:
+            del values[name]
+    command = values["streaming_args"] or ()
+    # In a command that is one string, a template that is a word by itself may come to several options.
+    is_open = isinstance(command, str) and _UNKNOWN in shell_words(command)
+    if is_open or _UNKNOWN in command[:1]:
+        command_words(values | {"streaming_args": None})
+        return
+    options = Options(command_words(values))
+    for option, name in (("input", "input_paths"), ("output", "output_path")):
+        if option not in options:
+            raise UsageError(f"The job has no {option}. Give {name}, or -{option} in streaming_args.")
+    for option in _OPTIONS.values():
+        if not any(_UNKNOWN in value for value in options.all(option[1:])):
+            options.one(option[1:])
+
+
+def is_known(value: Any) -> bool:
+    """Whether the value is the same before and after rendering."""
+    return bool(_masked(value) == value)
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, XComArg) or (isinstance(value, str) and ("{%" in value or "{#" in value)):
+        return _UNKNOWN
+    if isinstance(value, str | os.PathLike):
+        return _EXPRESSION.sub(_UNKNOWN, str(value))
+    if isinstance(value, list | tuple):
+        return list(map(_masked, value))
+    if isinstance(value, Mapping):
+        return {key: _masked(each) for key, each in value.items()}
+    return value

@@ -1,0 +1,144 @@
+"""What the operators share: an open slice, errors in Airflow's terms, deferral, and ending with the task."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from airflow.sdk import BaseOperator, conf
+from airflow.sdk.exceptions import (
+    AirflowException,
+    AirflowFailException,
+    AirflowTaskTimeout,
+    TaskDeferralError,
+    TaskDeferralTimeout,
+)
+
+from airflow_amr.hooks import AmrHook
+from airflow_amr.model.errors import AmrError, OutageError
+from airflow_amr.operators.links import AuditLink
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_amr.slice.report import Report
+    from airflow_amr.slice.slice import Slice
+
+
+def defers_by_default() -> bool:
+    return bool(conf.getboolean("operators", "default_deferrable", fallback=False))
+
+
+class SliceOperator(BaseOperator):
+    operator_extra_links = (AuditLink(),)
+    retried_errors: tuple[type[AmrError], ...] = (OutageError,)
+
+    def __init__(
+        self, *, amr_conn_id: str | None = None, deferrable: bool | None = None, poll_interval: float = 5, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.amr_conn_id, self.poll_interval = amr_conn_id, poll_interval
+        self.deferrable = defers_by_default() if deferrable is None else deferrable
+        self._amr: Slice | None = None
+        self._killed = False
+        self._began: float | None = None
+        self._reports: list[Report] = []
+
+    def on_kill(self) -> None:
+        self._killed = True
+        if self._amr:
+            self._amr.stopping.set()
+
+    @contextmanager
+    def _airflow_errors(self) -> Iterator[None]:
+        self._began = self._began or time.time()
+        try:
+            yield
+        except AmrError as error:
+            # Airflow never retries a task that a person has ended, so this is for a worker that was shut down.
+            retried = self._killed or isinstance(error, self.retried_errors)
+            raise (AirflowException if retried else AirflowFailException)(str(error)) from None
+
+    @contextmanager
+    def _slice(self, conn_id: str | None, *, warm: bool = True) -> Iterator[Slice]:
+        with AmrHook(conn_id).get_conn(warm=warm) as self._amr:
+            if self._killed:
+                self._amr.stopping.set()
+            try:
+                yield self._amr
+            finally:
+                self._amr = None
+
+    @contextmanager
+    def _driving(self, amr: Slice, job_id: str, context: Context, notifiers: Any) -> Iterator[None]:
+        """However the block ends, what it found is told, and no job runs on that nobody will come back for."""
+        from airflow_amr.operators.announcing import announce
+        from airflow_amr.slice.loop import stop
+        from airflow_amr.slice.report import report
+
+        try:
+            yield
+        except OutageError:
+            if _is_last_try(context):
+                with suppress(AmrError, OSError):
+                    stop(amr, job_id, amr.holder)
+            raise
+        finally:
+            self._reports.append(report(amr, job_id))
+            announce(amr, self._reports[-1], context, notifiers)
+
+    def _detaches(self, amr: Slice) -> bool:
+        """Embedded workers are this process's children, so only Hadoop can be left to work alone."""
+        return self.deferrable and amr.settings.engine == "hadoop"
+
+    def _defer_until_waves_end(self, amr: Slice, conn_id: str | None, job_id: str) -> NoReturn:
+        from airflow_amr.triggers import WaveTrigger
+
+        deadline = self._deadline()
+        self.defer(
+            trigger=WaveTrigger(conn_id, job_id, amr.holder, self.poll_interval, deadline),
+            method_name="execute_complete",
+            kwargs={"job_id": job_id, "began": self._began},
+            timeout=deadline and max(deadline - time.time(), 1),
+        )
+
+    def _deadline(self) -> float | None:
+        """Airflow counts execution_timeout anew after each deferral, and not during one."""
+        return self._began + self.execution_timeout.total_seconds() if self._began and self.execution_timeout else None
+
+    def execute_complete(self, context: Context, job_id: str, began: float, event: Any = None) -> Any:
+        self._began = began
+        if (deadline := self._deadline()) and time.time() >= deadline:
+            raise TaskDeferralTimeout
+        return self._resume(context, job_id)
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        try:
+            return super().resume_execution(next_method, next_kwargs, context)
+        except TaskDeferralTimeout:  # for which Airflow does not call the trigger's on_kill
+            with self._airflow_errors():
+                self._stop_detached(context)
+            raise AirflowTaskTimeout(f"The job was stopped at its timeout of {self.execution_timeout}.") from None
+        except TaskDeferralError:
+            if _is_last_try(context):
+                with self._airflow_errors():
+                    self._stop_detached(context)
+            raise
+
+    def _resume(self, context: Context, job_id: str) -> Any:
+        raise NotImplementedError
+
+    def _stop_detached(self, context: Context) -> None:
+        raise NotImplementedError
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        """Airflow asks this of a failed task too."""
+        from airflow_amr.operators.lineage import lineage
+
+        return lineage(self._reports)
+
+
+def _is_last_try(context: Context) -> bool:
+    return bool(context["ti"].try_number > context["ti"].max_tries)

@@ -1,0 +1,91 @@
+"""Waits for a path to be published, by any DAG or command, at no less than a given accountability."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseSensorOperator, PokeReturnValue
+from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout
+
+from airflow_amr.hooks import AmrHook
+from airflow_amr.model.errors import OutageError, UsageError
+from airflow_amr.model.verdict import Policy
+from airflow_amr.operators.arguments import is_known
+from airflow_amr.operators.audit import policy_of
+from airflow_amr.operators.base import defers_by_default
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_amr.slice.readiness import Readiness
+
+_DEFAULT = Policy()
+
+
+class AuditedDatasetSensor(BaseSensorOperator):
+    """Returns the published path. docs/airflow.md describes each argument."""
+
+    template_fields: Sequence[str] = ("path", "accountability", "tamper_rate", "amr_conn_id")
+
+    def __init__(
+        self,
+        *,
+        path: str | Path,
+        accountability: float | str = _DEFAULT.accountability,
+        tamper_rate: float | str | None = None,
+        amr_conn_id: str | None = None,
+        deferrable: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.path = str(path) if isinstance(path, Path) else path
+        self.accountability, self.tamper_rate, self.amr_conn_id = accountability, tamper_rate, amr_conn_id
+        self.deferrable = defers_by_default() if deferrable is None else deferrable
+        policy_of(*(value if is_known(value) else None for value in (accountability, tamper_rate)))
+
+    def _look(self) -> Readiness:
+        from airflow_amr.slice.readiness import readiness
+
+        try:
+            asked = policy_of(self.accountability, self.tamper_rate)
+            rate = None if self.tamper_rate is None else asked.tamper_rate
+            with AmrHook(self.amr_conn_id).get_conn() as amr:
+                found = readiness(amr, str(self.path), asked.accountability, rate)
+        except UsageError as error:
+            raise AirflowFailException(str(error)) from None
+        if found.lack:
+            self.log.info("Waiting for %s: %s.", found.output, found.lack)
+        else:
+            self.log.info("%s is the dataset %s.", found.output, found.digest)
+        return found
+
+    def poke(self, context: Context) -> PokeReturnValue:
+        try:
+            found = self._look()
+        except OutageError as error:
+            self.log.warning("%s", error)
+            return PokeReturnValue(False)
+        return PokeReturnValue(not found.lack, found.output)
+
+    def execute(self, context: Context) -> Any:
+        if self.deferrable:
+            return self.execute_complete(context, time.time() + self.timeout)
+        return super().execute(context)
+
+    def execute_complete(self, context: Context, deadline: float, event: Any = None) -> str:
+        from airflow_amr.triggers import DatasetTrigger
+
+        found = self._look()
+        if found.lack and event is not None and time.time() >= deadline:
+            raise AirflowSensorTimeout(f"Waited {self.timeout:g} s for {found.output}, and {found.lack}.")
+        if found.lack:
+            self.defer(
+                trigger=DatasetTrigger(self.amr_conn_id, found.output, found.digest, self.poke_interval, deadline),
+                method_name="execute_complete",
+                kwargs={"deadline": deadline},
+                timeout=max(deadline - time.time(), 1),
+            )
+        return found.output

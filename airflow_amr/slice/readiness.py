@@ -1,0 +1,51 @@
+"""Whether a path holds a dataset that was audited as hard as a reader asks."""
+
+import os
+from typing import NamedTuple
+
+from airflow_amr.ledger import datasets
+from airflow_amr.ledger.datasets import DatasetRecord
+from airflow_amr.model.manifest import SUCCESS_NAME
+from airflow_amr.slice.outages import storage_outages
+from airflow_amr.slice.slice import Slice
+from airflow_amr.storage import filesystems
+from airflow_amr.storage.datasets import find_dataset
+
+
+class Readiness(NamedTuple):
+    output: str
+    digest: str
+    """Of the dataset that the ledger has there, if it has one."""
+    lack: str
+    """Why that will not do. Empty if it will."""
+
+
+def readiness(amr: Slice, path: str, accountability: float, tamper_rate: float | None) -> Readiness:
+    with storage_outages():
+        output = amr.locate(path)
+        output = os.path.realpath(output) if filesystems.is_local(output) else output
+        with amr.ledger.reading() as db:
+            record = datasets.current_at(db, output)
+        if record is None:
+            return Readiness(output, "", "this slice has published nothing there")
+        return Readiness(output, record.digest, _lack(record, accountability, tamper_rate))
+
+
+def _lack(record: DatasetRecord, accountability: float, tamper_rate: float | None) -> str:
+    if record.accountability is None:
+        return "it is unaudited"
+    if record.accountability < accountability:
+        return f"its accountability is {record.accountability}, below {accountability}"
+    dataset = find_dataset(record.output)
+    if not (dataset and dataset.digest == record.digest and filesystems.exists(f"{record.output}/{SUCCESS_NAME}")):
+        return "what was published there has been removed or replaced"
+    filesystem, folder = filesystems.locate(record.output)
+    filesystem.invalidate_cache(folder)
+    found = {info["name"].rpartition("/")[2]: info["size"] for info in filesystem.ls(folder, detail=True)}
+    visible = {name: size for name, size in found.items() if not name.startswith(("_", "."))}
+    if visible != {part.name: part.blob.size for part in dataset.manifest.parts}:
+        return "its part files have changed since it was published"
+    policy = dataset.manifest.policy
+    if policy and tamper_rate and policy.accountability < 1 and policy.tamper_rate > tamper_rate:
+        return f"it was audited for a tamper rate of {policy.tamper_rate}, above {tamper_rate}"
+    return ""
