@@ -1,0 +1,1 @@
+"""The program that runs a user's Python function as a mapper, combiner or reducer."""

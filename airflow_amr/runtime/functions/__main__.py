@@ -1,0 +1,67 @@
+"""`python -m airflow_amr.runtime.functions ROLE NAME`, in a folder that holds the files of wiring.py."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+
+from airflow_amr.model.errors import AmrError
+from airflow_amr.runtime.functions import batches, records
+from airflow_amr.runtime.functions.streams import Output, chunks
+from airflow_amr.runtime.functions.wiring import VERSION, SnapshotReader, Wiring, file_names
+from airflow_amr.runtime.marks import MarkWriter
+
+
+def main(role: str, name: str) -> None:
+    wiring_file, snapshot_file = map(Path, file_names(role))
+    wiring = msgspec.json.decode(wiring_file.read_bytes(), type=Wiring)
+    if wiring.version != VERSION:
+        sys.exit(f"The job's functions are stored in format {wiring.version}, and this airflow-amr reads {VERSION}.")
+    # What a function prints is for its author, and must not become records.
+    output = Output(os.fdopen(os.dup(1), "wb"), MarkWriter(), is_late=role != "mapper")
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    sys.meta_path.insert(0, _Absent("airflow"))  # so that a job which runs here would run on a cluster too
+    try:
+        with snapshot_file.open("rb") as stream:
+            function = SnapshotReader(stream).load()
+        _keep_off_pandas()
+        runner = batches if wiring.batch else records
+        run = runner.run_mapper if role == "mapper" else runner.run_reducer
+        run(function, wiring, chunks(sys.stdin.buffer), output)
+        output.end_input()
+    except AmrError as error:
+        sys.exit(f"The {role} {name} {error}.")
+    except ModuleNotFoundError as error:
+        traceback.print_exc()
+        if (error.name or "").partition(".")[0] == "airflow":
+            sys.exit(f"The {role} {name} uses a module that imports Airflow, which workers do not have.")
+        sys.exit(f"Workers have no {error.name}. Ship it with -files, or install it (on Hadoop: amr pack --include).")
+    finally:
+        output.close()
+
+
+class _Absent:
+    def __init__(self, package: str) -> None:
+        self._package = package
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == self._package:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
+def _keep_off_pandas() -> None:
+    """pyarrow imports pandas, for 0.3 s, just to ask whether an object is one of its. It tries once, so let that fail.
+
+    A function can still import pandas, and `to_pandas` still works.
+    """
+    sys.meta_path.insert(0, absent := _Absent("pandas"))
+    pa.array([0])
+    sys.meta_path.remove(absent)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
