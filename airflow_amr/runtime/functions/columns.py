@@ -1,4 +1,4 @@
-"""Whole columns in the encodings of fields.py. Strings and numbers stay in Arrow; other types go through that module."""
+"""Whole columns in the encodings of fields.py. Strings and numbers stay in Arrow; other types go through it."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
