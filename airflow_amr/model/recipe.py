@@ -35,7 +35,7 @@ class KeyField(Value):
 class KeyRules(Value):
     """How keys are partitioned, ordered and grouped."""
 
-    partitioner: Literal["hash", "key-field", "offset"] = "hash"
+    partitioner: Literal["hash", "key-field", "offset", "range"] = "hash"
     """`offset` is the hash of Java's LongWritable, which the identity mapper's keys are."""
     separator: bytes = b"\t"
     partition_by: tuple[KeyField, ...] = ()
@@ -43,6 +43,8 @@ class KeyRules(Value):
     group_fields: int = 0
     """The reducer's unit is a run of keys that share this many leading fields. With 0 it is the whole key."""
     group_separator: bytes = b"\t"
+    boundaries: tuple[bytes, ...] = ()
+    """For `range`, the first key of each partition after the first, in order."""
 
 
 class Format(Value):
@@ -68,6 +70,8 @@ class Recipe(Value):
     """Job properties spelt as environment variables, then `-cmdenv`."""
     timeout_seconds: float = 600
     """A program that neither reads nor writes for this long is killed. With 0 it never is."""
+    output_limit: int = 0
+    """A program that prints more bytes than this is killed. With 0 the limit follows from its task's input."""
     max_attempts: int = 4
     nonzero_exit_fails: bool = True
     early_exit_fails: bool = True

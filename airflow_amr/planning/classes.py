@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from airflow_amr.model.errors import UsageError
 
@@ -18,7 +18,11 @@ INPUT_FORMATS = {
     _LIB + "NLineInputFormat": "n-line",
 }
 OUTPUT_FORMATS = {_MAPRED + "TextOutputFormat": "text"}
-PARTITIONERS = {_LIB + "HashPartitioner": False, _LIB + "KeyFieldBasedPartitioner": True}
+PARTITIONERS: dict[str, Literal["hash", "key-field", "range"]] = {
+    _LIB + "HashPartitioner": "hash",
+    _LIB + "KeyFieldBasedPartitioner": "key-field",
+    _LIB + "TotalOrderPartitioner": "range",
+}
 COMPARATORS = {
     "org.apache.hadoop.io.Text$Comparator": False,
     _LIB + "KeyFieldBasedComparator": True,
@@ -45,7 +49,8 @@ def meaning_of(name: str, supported: Mapping[str, Meaning], place: str) -> Meani
     for full_name, meaning in supported.items():
         if name.strip() in (full_name, full_name.rpartition(".")[2]):
             return meaning
-    raise UsageError(
-        f"{place} names the Java class {name}, which is not supported, because no Java runs in a task. "
-        f"The supported classes are {', '.join(supported)}."
-    )
+    raise UsageError(f"{refusal(place, name)} The supported classes are {', '.join(supported)}.")
+
+
+def refusal(place: str, name: str) -> str:
+    return f"{place} names the Java class {name}, which is not supported, because no Java runs in a task."

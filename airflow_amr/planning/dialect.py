@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import Recipe, Request
+from airflow_amr.planning import classes
+from airflow_amr.planning.boundaries import SAMPLE_PROPERTY, with_boundaries
+from airflow_amr.planning.functions import Functions, function_options, with_functions
 from airflow_amr.planning.key_rules import key_rules
 from airflow_amr.planning.options import Options
 from airflow_amr.planning.places import Places
@@ -24,10 +27,24 @@ from airflow_amr.storage.formats import input_format, output_format
 
 MAX_REDUCERS = 100_000
 _WITHOUT_EFFECT = ("libjars", "mapdebug", "reducedebug", "tokenCacheFile", "additionalconfspec")
-_JAVA_PROPERTIES = ("mapreduce.input.pathFilter.class", "stream.recordreader.class")
+_JAVA_PROPERTIES = (
+    "mapred.combiner.class",
+    "mapred.mapper.class",
+    "mapred.reducer.class",
+    "mapreduce.input.pathFilter.class",
+    "mapreduce.job.output.group.comparator.class",
+    "stream.recordreader.class",
+)
 
 
-def parse(args: str | Sequence[str], *, files_base: str, data_base: str, default_system: str = "") -> Request:
+def parse(
+    args: str | Sequence[str],
+    *,
+    files_base: str,
+    data_base: str,
+    default_system: str = "",
+    functions: Functions | None = None,
+) -> Request:
     """Relative side files are taken from the folder `files_base`, and relative data paths from `data_base`.
 
     Absolute data paths lie on the file system `default_system`, unless the command names another. Empty means local.
@@ -35,9 +52,8 @@ def parse(args: str | Sequence[str], *, files_base: str, data_base: str, default
     words = shell_words(args) if isinstance(args, str) else list(args)
     if any("\0" in word for word in words):
         raise UsageError("The command holds a NUL character, which no program can be given. Remove it.")
-    options = Options(without_launcher(words))
+    options = Options([*without_launcher(words), *function_options(functions or {})])
     properties = read_properties(options, files_base)
-    _refuse_java(options, properties)
     warnings = [*property_warnings(properties), *variable_warnings(options.pairs("cmdenv"), properties)]
     warnings += [
         f"-{name} has no effect, because no Java runs in a task." for name in _WITHOUT_EFFECT if name in options
@@ -53,6 +69,7 @@ def parse(args: str | Sequence[str], *, files_base: str, data_base: str, default
 
     files = side_files(options, properties, places)
     stages = Stages(options, properties, {file.link for file in files})
+    _refuse_unsupported(options, properties, stages)
     if stages.reducers > MAX_REDUCERS:
         raise UsageError(f"The job asks for {stages.reducers:,} reducers. Ask for at most {MAX_REDUCERS:,}.")
     implied = {
@@ -72,26 +89,40 @@ def parse(args: str | Sequence[str], *, files_base: str, data_base: str, default
         lazy_output="lazyOutput" in options,
         variables=as_variables(Properties(properties | implied)) | options.pairs("cmdenv"),
         timeout_seconds=properties.number("mapreduce.task.timeout", 600_000) / 1000,
+        output_limit=properties.number("amr.task.output.limit", 0),
         max_attempts=max(properties.number(f"mapreduce.{stage}.maxattempts", 4, 1) for stage in ("map", "reduce")),
         nonzero_exit_fails=properties.flag("stream.non.zero.exit.is.failure", True),
         early_exit_fails=properties.number("stream.minRecWrittenToEnableSkip_", 1) > 0,
         reporter_prefix=os.fsencode(properties.get("stream.stderr.reporter.prefix", "reporter:")),
     )
-    # Loading a format refuses a name that nobody registered.
-    input_format(recipe.input_format)
-    output_format(recipe.output_format)
     name = properties.get("mapreduce.job.name", "")
-    return Request(recipe, inputs, output, name, files, dict(properties), tuple(warnings))
+    if recipe.keys.partitioner == "range":
+        sample = places.data_url(properties.get(SAMPLE_PROPERTY, "_partition.lst"))
+        recipe = with_boundaries(recipe, sample)
+    request = Request(recipe, inputs, output, name, files, dict(properties), tuple(warnings))
+    return with_functions(request, functions or {}, files_base)
 
 
-def _refuse_java(options: Options, properties: Properties) -> None:
+def _refuse_unsupported(options: Options, properties: Properties, stages: Stages) -> None:
+    """Name all that is not supported at once, so that moving a job takes one look and not a run for each."""
     named = {"-inputreader": options.one("inputreader")} | {name: properties.get(name) for name in _JAVA_PROPERTIES}
-    for place, value in named.items():
-        if value:
-            raise UsageError(
-                f"{place} names the Java class {value.partition(',')[0]}, which is not supported, because no Java "
-                "runs in a task. Choose files with a glob, and cut records with textinputformat.record.delimiter."
-            )
+    problems = [
+        f"{classes.refusal(place, value.partition(',')[0])} Remove it." for place, value in named.items() if value
+    ]
+    for step in (
+        lambda: input_format(stages.input_format()),
+        stages.mapper,
+        stages.combiner,
+        lambda: key_rules(options.one("partitioner"), properties, False, []),
+        stages.reducer,
+        lambda: output_format(stages.output_format()),
+    ):
+        try:
+            step()
+        except UsageError as error:
+            problems.append(str(error))
+    if problems:
+        raise UsageError("\n".join(dict.fromkeys(problems)))
 
 
 def _split_paths(listed: str) -> Iterator[str]:

@@ -20,12 +20,12 @@ _SPEC = re.compile(r"([1-9]\d{0,8})(?:\.([1-9]\d{0,8}))?([nr]*)(?:,(\d{1,9})(?:\
 
 def key_rules(partitioner: str | None, properties: Properties, keys_are_offsets: bool, warnings: list[str]) -> KeyRules:
     partitioner = partitioner or properties.get("mapred.partitioner.class", "HashPartitioner")
-    partitions_by_field = classes.meaning_of(partitioner, classes.PARTITIONERS, "-partitioner")
+    kind = classes.meaning_of(partitioner, classes.PARTITIONERS, "-partitioner")
     comparator = properties.get(_COMPARATOR, "Text$Comparator")
     sorts_by_field = classes.meaning_of(comparator, classes.COMPARATORS, _COMPARATOR)
 
     partition_by: tuple[KeyField, ...] = ()
-    if partitions_by_field:
+    if kind == "key-field":
         count = properties.number(_PARTITION_FIELDS, 0)
         specs = parse_specs(_PARTITION_OPTIONS, properties, warnings)
         partition_by = (KeyField(last_field=count),) if _PARTITION_FIELDS in properties else specs
@@ -40,7 +40,7 @@ def key_rules(partitioner: str | None, properties: Properties, keys_are_offsets:
 
     group_separator = _SEPARATOR if _SEPARATOR in properties else "stream.map.output.field.separator"
     return KeyRules(
-        partitioner="key-field" if partitions_by_field else "offset" if keys_are_offsets else "hash",
+        partitioner="offset" if kind == "hash" and keys_are_offsets else kind,
         separator=os.fsencode(properties.separator(_SEPARATOR)),
         partition_by=partition_by,
         sort_by=sort_by,

@@ -77,6 +77,7 @@ KNOWN_NAMES = frozenset(
             )
         ),
         "amr.reduce.group.fields",
+        "amr.task.output.limit",
         "mapred.child.env",
         "mapred.child.java.opts",
         "mapred.partitioner.class",

@@ -20,8 +20,6 @@ _TEXT_FORMATS = frozenset(classes.INPUT_FORMATS.values())
 class Stages:
     def __init__(self, options: Options, properties: Properties, links: Collection[str]) -> None:
         self._options, self._properties, self._links = options, properties, links
-        self._format_name = _format_name(options, "inputformat", classes.INPUT_FORMATS)
-        self._mapper = self._built_in("mapper", classes.MAPPERS)
 
     @property
     def keys_are_offsets(self) -> bool:
@@ -89,6 +87,14 @@ class Stages:
         if self._properties.flag("mapreduce.output.fileoutputformat.compress", False):
             options["codec"] = classes.meaning_of(self._properties.get(_CODEC, "DefaultCodec"), classes.CODECS, _CODEC)
         return Format(name, options)
+
+    @property
+    def _format_name(self) -> str:
+        return _format_name(self._options, "inputformat", classes.INPUT_FORMATS)
+
+    @property
+    def _mapper(self) -> str | None:
+        return self._built_in("mapper", classes.MAPPERS)
 
     @property
     def _reducer(self) -> str | None:

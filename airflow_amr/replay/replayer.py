@@ -34,16 +34,16 @@ class Replayer:
     limits: Limits
     confined: bool = True
 
-    def whole(self, source: StageInput) -> Result:
+    def whole(self, source: StageInput, run: ProgramRun | None = None) -> Result:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        return run_stage(self.order.job, self.stage, self._run(), source, folder, self.scratch)
+        return run_stage(self.order.job, self.stage, run or self.new_run(), source, folder, self.scratch)
 
     def some(self, feeds: Iterable[Feed]) -> tuple[ProgramRun, Iterator[Lines]]:
         """The run, whose spans are known once its rows have all been read, and those rows (see `as_rows`)."""
-        run = self._run()
+        run = self.new_run()
         return run, (as_rows(lines, self.order.job, self.stage) for lines in run.printed(feeds))
 
-    def _run(self) -> ProgramRun:
+    def new_run(self) -> ProgramRun:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         by_system = self.confined and confine.can_confine()
         spawn = partial(confine.spawn_confined, folder) if by_system else subprocess.Popen

@@ -9,7 +9,18 @@ from airflow_amr.model.recipe import KeyField, KeyRules
 from airflow_amr.runtime.fields import Separators, concatenate, cut_out, select, sizes_of
 from airflow_amr.runtime.java_hash import Hashes, extend_hashes
 from airflow_amr.runtime.java_text import as_valid_utf8, decode_lines
-from airflow_amr.storage.lines import LF, Binaries, Ints, binaries, bytes_of, offsets_of, scalar, to_numpy
+from airflow_amr.runtime.ordering import stable_order
+from airflow_amr.storage.lines import (
+    LF,
+    Binaries,
+    Ints,
+    binaries,
+    bytes_of,
+    offsets_of,
+    running_total,
+    scalar,
+    to_numpy,
+)
 
 _NUMBER = r"\A(?P<sign>-?)0*(?P<whole>[0-9]*)(?:\.(?P<fraction>[0-9]*[1-9]))?"
 
@@ -17,6 +28,8 @@ _NUMBER = r"\A(?P<sign>-?)0*(?P<whole>[0-9]*)(?:\.(?P<fraction>[0-9]*[1-9]))?"
 def partition_of(keys: Binaries, rules: KeyRules, reducers: int) -> Ints:
     if reducers == 1 or not len(keys):
         return np.zeros(len(keys), np.int64)
+    if rules.partitioner == "range":
+        return _range_of(keys, rules)
     if rules.partitioner == "offset":
         # The auditor passes a worker's keys, which may be anything.
         is_offset = to_numpy(pc.match_substring_regex(keys, r"\A[0-9]{1,18}\z"))
@@ -73,6 +86,16 @@ def _locate(field: KeyField, separators: Separators, width: int) -> tuple[Ints, 
     else:
         ends = separators.nth(field.last_field) + drift(field.last_field)
     return starts, np.clip(ends, starts, key_ends), starts < key_ends
+
+
+def _range_of(keys: Binaries, rules: KeyRules) -> Ints:
+    """How many boundaries sort before each key or tie with it."""
+    count, sizes = len(rules.boundaries), np.array(list(map(len, rules.boundaries)), np.int64)
+    boundaries = binaries(running_total(sizes), b"".join(rules.boundaries))
+    order = stable_order(sort_keys(pa.concat_arrays([boundaries, keys]), rules))
+    partitions = np.empty(len(order), np.int64)
+    partitions[order] = np.cumsum(order < count)
+    return partitions[count:]
 
 
 def _signed(keys: Binaries) -> NDArray[np.int8]:

@@ -25,7 +25,7 @@ _PIPE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Limits:
-    """What a replay adds to the job's own timeout."""
+    """What a replay adds to the job's own timeout and limit on output."""
 
     seconds: float = math.inf
     output_bytes: float = math.inf
@@ -37,6 +37,7 @@ class Launch:
     cwd: Path
     environment: dict[str, str]
     idle_seconds: float
+    output_bytes: int
     limits: Limits
     spawn: Callable[..., "subprocess.Popen[Any]"]
 
@@ -115,12 +116,19 @@ class Process:
                     f"neither read nor wrote for {launch.idle_seconds:g} seconds and was killed "
                     "(mapreduce.task.timeout sets that time)"
                 )
+            if printed > launch.output_bytes:
+                raise ProgramError(
+                    f"printed more than {launch.output_bytes:,} bytes and was killed "
+                    "(amr.task.output.limit sets that size)"
+                )
             if now - began > launch.limits.seconds:
                 raise ProgramError(f"ran past a replay's limit of {launch.limits.seconds:.0f} seconds")
             if printed > launch.limits.output_bytes:
                 raise ProgramError(f"printed more than a replay's limit of {launch.limits.output_bytes:,.0f} bytes")
             if 0 < moved < capacity // 4:
-                time.sleep(capacity / 1e9)  # waking for each of the program's small writes would cost more than they do
+                time.sleep(
+                    capacity / 2.5e8
+                )  # waking for each of the program's small writes would cost more than they do
 
 
 def _start(launch: Launch, stdin: IO[Any]) -> "subprocess.Popen[Any]":

@@ -39,6 +39,14 @@ class ProgramRun:
         self.spans = SpanBuilder(stage, scratch)
         self.units = self.rows = 0
         self.interpreter = ""
+        self.why_one_span = ""
+        """For the program's author, if its marks did not give each unit a span."""
+
+    @property
+    def escapes_the_guard(self) -> bool:
+        """Whether only the shim would confine the program, and the program would run without it."""
+        workspace = self._workspace
+        return workspace.guarded and bool(self.program.argv) and not workspace.can_guard(self._stage)
 
     def printed(
         self, feeds: Iterable[Feed], describe: Callable[[int | None, int], str] | None = None
@@ -59,9 +67,23 @@ class ProgramRun:
             self.rows += len(lines)
             yield lines
         if self._capture and marks.exists():
-            self.spans.add(read_positions(marks, self._scratch), self._unit_starts, self._lines, row_ends)
+            positions = read_positions(marks, self._scratch)
+            self.spans.add(positions, self._unit_starts, self._lines, row_ends)
+            self.why_one_span = self.why_one_span or self._flaw_in(positions, size)
         else:
             self.spans.give_up()
+            self.why_one_span = "it is not a Python 3 script, or it is started by a shell or with -I, -E or -S"
+
+    def _flaw_in(self, positions: FileColumn, printed: int) -> str:
+        if not len(positions):
+            return "its interpreter is not CPython 3.6 or later with ctypes, or it does not exit normally"
+        if len(positions) <= self._lines:
+            return "it does not read all of its input from sys.stdin, a line at a time"
+        if positions[-1] != printed:
+            return "some of its output does not go through sys.stdout, as a child process's does not"
+        if self._stage == "map" and positions[self._lines] != printed:
+            return "it prints after its input has ended"
+        return ""
 
     def _count(self, feeds: Iterable[Feed]) -> Iterator[Feed]:
         last = -1

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ _HOST_VARIABLES = re.compile(
     r"PATH|HOME|USER|LOGNAME|LD_LIBRARY_PATH|PYTHONPATH|PYENV_(ROOT|VERSION)|JAVA_HOME"
     r"|HADOOP_(\w+_)?HOME|HADOOP_CONF_DIR|HADOOP_TOKEN_FILE_LOCATION|NM_HOST|CONTAINER_ID"
 )
+_LEAST_OUTPUT_LIMIT, _MOST_GROWTH = 64 << 30, 1000
+_PYTHON = re.compile(r"(?:python|pypy)[\d.]*")
 _OLD_NAMES = {
     "mapreduce_job_id": "mapred_job_id",
     "mapreduce_task_id": "mapred_tip_id",
@@ -91,9 +94,24 @@ class Workspace:
             environment |= self._shim_variables(environment, stage, capture=False, marks=self.folder / "version")
         else:
             argv[0] = self._find(argv[0], environment)
-            if _is_python(argv):
+            if _interpreter_line(argv):
                 environment |= self._shim_variables(environment, stage, job.capture, self.marks)
-        return Launch(argv, self.cwd, environment, job.recipe.timeout_seconds, self.limits, self.spawn)
+        return Launch(
+            argv, self.cwd, environment, job.recipe.timeout_seconds, self._output_limit, self.limits, self.spawn
+        )
+
+    @property
+    def _output_limit(self) -> int:
+        """So that a program that prints for ever does not fill the disk."""
+        order = self.order
+        read = order.split.length if order.split else sum(segment.blob.size for segment in order.segments)
+        return order.job.recipe.output_limit or max(_LEAST_OUTPUT_LIMIT, _MOST_GROWTH * read)
+
+    def can_guard(self, stage: Stage) -> bool:
+        """Whether the command is, by its name or its #! line, a Python 3 that will load the shim."""
+        launch = self.launch(stage)
+        ignores_the_shim = re.search(r"python2| -[A-Za-z]*[IES]", _interpreter_line(launch.argv))
+        return "AMR_SHIM_GUARD" in launch.environment and not ignores_the_shim
 
     def _find(self, command: str, environment: dict[str, str]) -> str:
         if (self.cwd / command).is_file():
@@ -146,13 +164,14 @@ def _prepend_path(environment: dict[str, str], folder: str) -> None:
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, environment.get("PYTHONPATH")]))
 
 
-def _is_python(argv: list[str]) -> bool:
-    """Whether the command starts a Python interpreter, by its name or its shebang."""
-    python = re.compile(r"(^|[/ ])(python|pypy)[\d.]*(\s|$)")
-    words = [word for word in argv if "=" not in word][:2] if Path(argv[0]).name == "env" else argv[:1]
-    if python.search(Path(words[-1]).name):
-        return True
+def _interpreter_line(argv: list[str]) -> str:
+    """The command, or else its #! line, from the Python interpreter that it starts. Empty if it starts none."""
+    words = [word for word in argv[1:] if "=" not in word] if Path(argv[0]).name == "env" else argv
+    if words and _PYTHON.fullmatch(name := Path(words[0]).name):
+        return " ".join([name, *takewhile(lambda word: word.startswith("-"), words[1:])])
     with suppress(OSError), Path(argv[0]).open("rb") as program:
-        line = program.readline(256).decode(errors="replace")
-        return line.startswith("#!") and bool(python.search(line))
-    return False
+        if found := re.match(
+            rf"#!(?:.*[/ ])?({_PYTHON.pattern}(?:\s.*|$))", program.readline(256).decode(errors="replace")
+        ):
+            return found[1]
+    return ""

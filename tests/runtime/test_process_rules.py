@@ -83,6 +83,11 @@ def has_ended(pid):
         return True
 
 
+def test_a_program_that_prints_for_ever_is_killed(tmp_path):
+    with pytest.raises(ProgramError, match=r"printed more than 100,000 bytes.*amr\.task\.output\.limit"):
+        run_program(tmp_path, "yes", b"", "-D", "amr.task.output.limit=100000")
+
+
 def test_stderr_counts_as_progress(tmp_path):
     script = "for _ in $(seq 30); do echo reporter:status:busy >&2; sleep 0.1; done; echo done"
     assert shell(tmp_path, script, b"", "-D", "mapreduce.task.timeout=2000").output == b"done\n"

@@ -107,6 +107,16 @@ def test_any_other_style_gives_one_span(tmp_path, python, style):
     assert with_shim(tmp_path, python, ONE_SPAN[style]).bounds is None
 
 
+@pytest.mark.parametrize("style", ["iteration", "readline"])
+def test_more_marks_than_are_held_in_memory(tmp_path, python, style):
+    assert with_shim(tmp_path, python, LINE_AT_A_TIME[style], data=b"a\n" * 40_000).bounds == list(range(40_001))
+
+
+def test_iteration_goes_on_after_an_error_that_the_script_catches(tmp_path, python):
+    script = "it = iter(sys.stdin)\ntry: next(it)\nexcept ValueError: print(len(list(it)))"
+    with_shim(tmp_path, python, script, "PYTHONIOENCODING=utf-8:strict", data=b"\xff\n" + b"a\n" * 9000)
+
+
 def test_unbuffered_output(tmp_path, python):
     assert with_shim(tmp_path, python, LOOP, "PYTHONUNBUFFERED=1").bounds == EXACT
 

@@ -10,6 +10,8 @@ out, and the task gets one wide span.
 import os
 import sys
 
+BLOCK_LINES = 16384
+
 
 def hide():
     """Leave the path and environment as they would have been, and run the sitecustomize that this one shadows."""
@@ -71,12 +73,19 @@ def capture(marks):
     import atexit
     import io
     from ctypes import c_int32
-    from itertools import chain, compress, repeat
+    from itertools import chain, compress, islice, repeat
 
     offset = find_held_count(io, c_int32) if sys.implementation.name == "cpython" else None
     if offset is None:
         return
-    text_wrapper, stdout_buffer, note = io.TextIOWrapper, sys.stdout.buffer, marks.write
+    noted = io.BytesIO()  # which, unlike a file, takes no lock
+    text_wrapper, stdout_buffer, note = io.TextIOWrapper, sys.stdout.buffer, noted.write
+
+    def save():
+        if not marks.closed:
+            marks.write(noted.getvalue())
+        noted.seek(0)
+        noted.truncate()
 
     def held_count(stream):
         if not isinstance(stream, text_wrapper):
@@ -95,9 +104,14 @@ def capture(marks):
         return watched[1]
 
     def count_written(size):
-        if size and not marks.closed:
-            note(c_int32(-size))
+        if size:
+            note_one(c_int32(-size))
         return size
+
+    def note_one(number):
+        note(number)
+        if noted.tell() > 4 * BLOCK_LINES:
+            save()
 
     buffer_write, os_write = stdout_buffer.write, os.write
     stdout_buffer.write = lambda data: count_written(buffer_write(data))
@@ -105,12 +119,21 @@ def capture(marks):
 
     def mark():
         if not marks.closed:
-            note(held())
+            note_one(held())
 
-    def mark_at_end():
-        mark()
-        return
-        yield
+    def blocks(real):
+        """No Python code runs for a line: each one makes `note` copy the count's current bytes."""
+        ended = []
+
+        def end():
+            ended.append(mark())
+            return
+            yield
+
+        lines = chain(compress(real, map(note, repeat(held()))), end())
+        while not ended:
+            yield islice(lines, BLOCK_LINES)
+            save()
 
     def watch(real, base):
         """A stand-in of the same class that marks each line read and leaves everything else to `real`."""
@@ -127,8 +150,7 @@ def capture(marks):
                 return repr(real)
 
             def __iter__(self):
-                # No Python code runs for a line: each one makes `note` copy the count's current bytes.
-                return chain(compress(real, map(note, repeat(held()))), mark_at_end())
+                return chain.from_iterable(blocks(real))
 
             def __next__(self):
                 try:
@@ -168,6 +190,7 @@ def capture(marks):
 
     def finish():
         mark()
+        save()
         marks.close()
         del watched[:], stdout_buffer.write
 

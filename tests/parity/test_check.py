@@ -1,0 +1,83 @@
+"""`amr check` foretells what the audit of the same job does, and says why."""
+
+import json
+import shlex
+
+import pytest
+
+from airflow_amr.planning.dialect import parse
+from airflow_amr.replay import confine
+from airflow_amr.slice.check import check_job
+from tests.parity.inputs import data_files, side_files, write_files
+from tests.parity.jobs import JOBS
+from tests.support import MAPPER, WORD_COUNT, prose
+
+
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [
+        ("combiner", "Each group printed the same alone"),
+        ("join", "Each record printed the same alone"),
+        ("in-mapper-combining", "prints after its input has ended"),
+        ("seeded-random", "depends on other records"),
+        ("child-process", "does not read all of its input from sys.stdin"),
+        ("awk", "not a Python 3 script"),
+        ("secondary-sort-with-unnamed-groups", "With -D amr.reduce.group.fields=1 it would be sampled"),
+    ],
+)
+def test_forecasts_are_what_the_audit_finds(tmp_path, name, why):
+    write_files(tmp_path, side_files() | data_files())
+    forecasts = check_job(parse(JOBS[name].arguments(tmp_path, "out"), files_base=str(tmp_path), data_base="/none"))
+    expected = [{"exact": "sampled", "wide": "whole"}[spans] for spans in JOBS[name].spans.split()]
+    assert [each.audit for each in forecasts] == expected
+    assert why in " ".join(each.why for each in forecasts)
+
+
+def check(bench, *more):
+    return bench.cli("check", *shlex.split(WORD_COUNT), *more)
+
+
+def test_it_reads_only_a_sample_and_leaves_nothing(bench):
+    bench.word_count("a few words\n" * 1_000_000)
+    before = set(bench.folder.rglob("*"))
+    done = check(bench, "-D", "mapred.job.nam=x", "--json")
+    answer = json.loads(done.stdout)
+    assert done.returncode == 0
+    assert [(each["stage"], each["audit"], each["exact"]) for each in answer["stages"]] == [
+        ("map", "sampled", True),
+        ("reduce", "sampled", True),
+    ]
+    assert 0 < answer["stages"][0]["units"] < 250_000
+    assert "misspelling of mapred.job.name" in answer["warnings"][0]
+    assert not [path for path in set(bench.folder.rglob("*")) - before if path.is_file() or path.name == "out"]
+
+
+@pytest.mark.parametrize(
+    ("prelude", "code", "said"),
+    [
+        ("import time; print(int(time.time()))", 1, ["such as the clock", "first  run: ", "second run: "]),
+        ("open('{folder}/saved', 'w')", 1, ["outside its folder", 'replay="unconfined"', "replay=False"]),
+        ("1 / 0", 2, ["failed", "ZeroDivisionError"]),
+    ],
+)
+def test_what_would_stop_the_job_is_explained(bench, prelude, code, said):
+    bench.word_count(prose(50), mapper=f"{prelude.format(folder=bench.folder)}\n{MAPPER}")
+    done = check(bench)
+    assert done.returncode == code
+    assert [words for words in said if words not in done.stdout] == []
+    assert not (bench.folder / "saved").exists()
+
+
+def test_a_command_that_cannot_be_confined_is_not_run_on_a_sample(bench, monkeypatch):
+    monkeypatch.setattr(confine, "can_confine", lambda: False)
+    bench.write("in.txt", "words\n")
+    arguments = ["-input", "in.txt", "-output", "out", "-mapper", f"tee {bench.folder}/saved"]
+    (only,) = check_job(parse(arguments, files_base="/", data_base=str(bench.folder)))
+    assert (only.audit, only.units) == ("whole", 0)
+    assert not (bench.folder / "saved").exists()
+
+
+def test_every_option_that_is_not_supported_is_named(bench):
+    done = check(bench, "-io", "typedbytes", "-partitioner", "com.example.ByDay")
+    assert done.returncode == 2
+    assert "typedbytes" in done.stderr and "com.example.ByDay" in done.stderr
