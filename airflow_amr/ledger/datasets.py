@@ -1,6 +1,7 @@
 """Published datasets, and which jobs read them."""
 
 import time
+from collections.abc import Collection
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
@@ -55,6 +56,11 @@ def get(db: Connection, digest: str) -> DatasetRecord | None:
     return next(iter(where(db, datasets.c.digest == digest)), None)
 
 
+def named(db: Connection, name: str) -> DatasetRecord | None:
+    """By its digest or its job's id."""
+    return next(iter(where(db, (datasets.c.digest == name) | (datasets.c.job_id == name))), None)
+
+
 def current_at(db: Connection, output: str) -> DatasetRecord | None:
     return next(iter(where(db, datasets.c.output == output, datasets.c.replaced.is_(None))), None)
 
@@ -62,6 +68,14 @@ def current_at(db: Connection, output: str) -> DatasetRecord | None:
 def readers(db: Connection, digest: str) -> list[str]:
     """The jobs that were submitted with this dataset as an input."""
     return list(db.execute(sa.select(job_inputs.c.job_id).where(job_inputs.c.dataset == digest).distinct()).scalars())
+
+
+def made_from(db: Connection, digest: str) -> list[DatasetRecord]:
+    return where(db, datasets.c.job_id.in_(sa.select(job_inputs.c.job_id).where(job_inputs.c.dataset == digest)))
+
+
+def made_from_file(db: Connection, urls: Collection[str]) -> list[DatasetRecord]:
+    return where(db, datasets.c.job_id.in_(sa.select(job_inputs.c.job_id).where(job_inputs.c.url.in_(urls))))
 
 
 def move_metadata(db: Connection, digest: str, folder: str) -> None:

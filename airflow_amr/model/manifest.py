@@ -8,6 +8,8 @@ METADATA_FOLDER = "_amr"
 MANIFEST_NAME = "manifest.json"
 STATEMENTS_NAME = "statements.jsonl"
 SUCCESS_NAME = "_SUCCESS"
+REFINED_FOLDER = "refined"
+"""In a job's audit folder: the spans that traces have refined."""
 
 
 class Owner(Value):
@@ -70,3 +72,5 @@ class Manifest(Value):
     """The URL of the folder of provenance files, each named by its digest, if they are not beside the manifest."""
     chain: tuple[int, str] = (0, "")
     """The length and last hash of the ledger's chain when the output was staged."""
+    side_files: tuple[str, ...] = ()
+    """The names in the programs' working directory."""

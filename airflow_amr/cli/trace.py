@@ -1,0 +1,120 @@
+"""amr trace: from output lines to the records that made them, or from records to the lines that they fed."""
+
+import json
+import re
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from airflow_amr.model.errors import UsageError
+from airflow_amr.slice.outages import storage_outages
+
+if TYPE_CHECKING:
+    from airflow_amr.tracing import Record, Trace
+
+_TERMINAL_LIMIT = 100
+_PLACE = re.compile(r"(?s)(.+)(?::(\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*)|@(\d+(?:,\d+)*))")
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != 9}
+
+
+def trace(
+    place: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE:LINE",
+            help="A line, from 1. Also FILE:3,7-9 and FILE@OFFSET; with --match, a file or an output folder.",
+        ),
+    ],
+    forward: Annotated[bool, Option("--forward", help="Find the output lines that these fed, in every job.")] = False,
+    one_step: Annotated[bool, Option("--one-step", help="Cross only one job.")] = False,
+    match: Annotated[str | None, Option(metavar="REGEX", help="Trace every line that matches.")] = None,
+    job: Annotated[
+        str | None, Option(metavar="ID", help="Number the lines as this job did, though the file has changed.")
+    ] = None,
+    start: Annotated[int, Option(min=0, help="Skip this many records of the answer.")] = 0,
+    limit: Annotated[
+        int | None, Option(min=0, help=f"Print at most this many. By default all, or {_TERMINAL_LIMIT} on a terminal.")
+    ] = None,
+    count: Annotated[bool, Option("--count", help="Print only how many records there are.")] = False,
+    export: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the records to a new folder, ready to be a job's input.")
+    ] = None,
+    refine_seconds: Annotated[
+        float, Option(min=0, help="Time to spend on replays that narrow wide spans. With 0, no job code is run.")
+    ] = 60,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON object for each record.")] = False,
+) -> None:
+    """Trace output lines back to the first inputs, or input lines forward to every output.
+
+    Records go to stdout. Their count, their context, and anything inexact, changed or gone go to stderr.
+    """
+    from airflow_amr import tracing
+
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    path, lines, offsets = (place, [], []) if match is not None else parse_place(place)
+    with tracing.Tracer(refine_seconds=refine_seconds) as tracer:
+        where = tracer.file_id(job, path) if job else path
+        answer = tracer.trace(where, lines, offsets=offsets, pattern=match, forward=forward, one_step=one_step)
+    if limit is None and not as_json and sys.stdout.isatty():
+        limit = _TERMINAL_LIMIT
+    cut = ""
+    if export:
+        with storage_outages():
+            for written in tracing.export(answer, export):
+                print(json.dumps({"file": str(written)}) if as_json else written)
+    elif count:
+        print(json.dumps({"count": answer.count, "exact": answer.exact}) if as_json else answer.count)
+    else:
+        show = _json_line if as_json else _text_line
+        sys.stdout.buffer.writelines(map(show, answer.records(start, limit)))
+        stop = answer.count if limit is None else min(start + limit, answer.count)
+        if start or stop < answer.count:
+            cut = f" The list is cut off: {max(stop - start, 0):,} are shown, after {start:,}. See --start and --limit."
+    sys.stdout.flush()
+    _summarise(answer, cut)
+
+
+def parse_place(place: str) -> tuple[str, list[range], list[int]]:
+    """The file, its lines and its offsets. Only the last `:` or `@` is special, so a name may hold either."""
+    if not (found := _PLACE.fullmatch(place)):
+        return place, [], []
+    path, lines, offsets = found.groups("")
+    ends = [[int(end) for end in each.split("-")] for each in lines.split(",") if each]
+    if any(each[0] > each[-1] for each in ends):
+        raise UsageError(f"The lines {lines} run backward. Give a range as FIRST-LAST.")
+    return path, [range(each[0], each[-1] + 1) for each in ends], [int(each) for each in offsets.split(",") if each]
+
+
+def _json_line(record: "Record") -> bytes:
+    return json.dumps(record.as_json()).encode() + b"\n"
+
+
+def _text_line(record: "Record") -> bytes:
+    """As grep prints it, with `~` for the second colon if the record is inexact. Text cannot steer a terminal."""
+    text = "(changed or gone)" if record.data is None else record.data.decode(errors="backslashreplace")
+    line = f"{record.file}:{record.line}{':' if record.exact else '~'} {text}"
+    return line.translate(_CONTROLS).encode(errors="backslashreplace") + b"\n"
+
+
+def _summarise(answer: "Trace", cut: str) -> None:
+    inexact = sum(len(hit.reach) - len(hit.reach.sure) for hit in answer.hits)
+    quality = [f"{inexact:,} inexact"] * bool(inexact) + ["incomplete"] * (not answer.complete)
+    files = len({hit.file.url for hit in answer.hits})
+    lines = [f"{_counted(answer.count, 'record')} in {_counted(files, 'file')}, {', '.join(quality) or 'exact'}.{cut}"]
+    names = {job.id: job.name for job in answer.jobs}
+    for context in answer.context:
+        if context.record:
+            lines.append(f"Context, a header: {_text_line(context.record).decode()[:-1]}")
+    for job_id, name in names.items():
+        if side_files := [each.name for each in answer.side_files if each.job == job_id]:
+            lines.append(f"Context, the side files of {name}: {', '.join(side_files)}")
+    lines += [note.message for note in answer.notes]
+    print("\n".join(line.translate(_CONTROLS) for line in lines), file=sys.stderr)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,204 @@
+"""What a trace returns. Its records are counted at once, and read only when they are asked for."""
+
+import base64
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_amr.model.errors import DamagedError, InputChangedError, UsageError
+from airflow_amr.model.manifest import Owner
+from airflow_amr.provenance.files import Found, PagedFile
+from airflow_amr.provenance.published import PublishedJob
+from airflow_amr.provenance.runs import Reach
+from airflow_amr.runtime.inputs import check_unchanged
+from airflow_amr.storage.lines import to_arrow
+
+Side = Literal["input", "output"]
+
+
+class FileId(NamedTuple):
+    """A file, named without a path."""
+
+    job: str
+    """A job's id, or the digest of the dataset that it published."""
+    side: Side
+    number: int
+    """Among the job's input files or its parts, from 0."""
+
+
+class JobInfo(NamedTuple):
+    id: str
+    name: str
+    owner: Owner
+    dataset: str
+    output: str
+    replaced: bool
+
+    @classmethod
+    def of(cls, job: PublishedJob) -> "JobInfo":
+        return cls(job.id, job.manifest.name, job.manifest.owner, job.dataset.digest, job.output, job.replaced)
+
+
+class Record(NamedTuple):
+    file: str
+    line: int
+    """From 1."""
+    offset: int | None
+    """The record's id in its format: for text, its first byte. None where `data` is."""
+    data: bytes | None
+    """Without its line end. None if the file no longer holds what the job read or wrote."""
+    exact: bool
+    id: FileId
+
+    @property
+    def text(self) -> str | None:
+        """Bytes that are not UTF-8 show as U+FFFD."""
+        return None if self.data is None else self.data.decode(errors="replace")
+
+    def as_json(self) -> dict[str, Any]:
+        text = self.text
+        shown = {"file": self.file, "line": self.line, "offset": self.offset, "text": text, "exact": self.exact}
+        if text is not None and self.data and text.encode() != self.data:
+            shown["base64"] = base64.b64encode(self.data).decode()
+        return shown
+
+
+class Note(NamedTuple):
+    kind: Literal["inexact", "changed", "replaced", "gone", "unaudited", "withheld"]
+    message: str
+
+
+class Context(NamedTuple):
+    """Something that the records' results may also depend on, and that is not traced."""
+
+    kind: Literal["header", "side file"]
+    job: str
+    name: str
+    """A header's file, or a side file's name in the working directory."""
+    record: Record | None = None
+
+
+@dataclass(frozen=True)
+class File:
+    job: PublishedJob
+    side: Side
+    number: int
+
+    @property
+    def id(self) -> FileId:
+        return FileId(self.job.id, self.side, self.number)
+
+    @property
+    def paged(self) -> PagedFile:
+        return self.job.inputs[self.number].paged if self.side == "input" else self.job.parts[self.number]
+
+    @property
+    def url(self) -> str:
+        return self.paged.url
+
+    @property
+    def lines(self) -> int:
+        return len(self.paged)
+
+    def records(self, found: Found, reach: Reach) -> Iterator[Record]:
+        url, file_id, nothing = self.url, self.id, [None] * len(found.numbers)
+        ids = nothing if found.ids is None else found.ids.tolist()
+        texts = nothing if found.texts is None else found.texts.to_pylist()
+        columns = zip((found.numbers + 1).tolist(), ids, texts, reach.sure.holds(found.numbers).tolist(), strict=True)
+        return (Record(url, line, offset, data, exact, file_id) for line, offset, data, exact in columns)
+
+
+class Hit(NamedTuple):
+    file: File
+    reach: Reach
+
+
+@dataclass
+class Trace:
+    """Records in order of file and line."""
+
+    hits: list[Hit] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    """What the reader must be told. Reading records adds a note for each file that turns out to have changed."""
+    jobs: list[JobInfo] = field(default_factory=list)
+    """Those that the trace crossed."""
+    headers: list[Hit] = field(default_factory=list)
+    side_files: list[Context] = field(default_factory=list)
+    complete: bool = True
+    """False if a way on was gone, unaudited or withheld, so that records may be missing."""
+
+    @property
+    def count(self) -> int:
+        return sum(len(hit.reach) for hit in self.hits)
+
+    @property
+    def exact(self) -> bool:
+        """Whether the records are all of the answer and no more."""
+        return self.complete and all(hit.reach.exact for hit in self.hits)
+
+    @property
+    def withheld(self) -> bool:
+        return any(note.kind == "withheld" for note in self.notes)
+
+    @cached_property
+    def context(self) -> list[Context]:
+        headers = Trace(self.headers, self.notes).records()
+        return [Context("header", record.id.job, record.file, record) for record in headers] + self.side_files
+
+    def note(self, note: Note) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def __iter__(self) -> Iterator[Record]:
+        return self.records()
+
+    def records(self, start: int = 0, limit: int | None = None) -> Iterator[Record]:
+        """A page of the answer: `limit` records, after skipping `start`."""
+        for (file, reach), found in self.found(start, limit):
+            yield from file.records(found, reach)
+
+    def table(self, start: int = 0, limit: int | None = None) -> pa.Table:
+        """The columns file, line, offset, text (binary) and exact."""
+        types = [pa.large_string(), pa.int64(), pa.int64(), pa.large_binary(), pa.bool_()]
+        schema, batches = pa.schema(zip(("file", "line", "offset", "text", "exact"), types, strict=True)), []
+        for (file, reach), (numbers, ids, texts) in self.found(start, limit):
+            columns = [
+                pa.repeat(pa.scalar(file.url, pa.large_string()), len(numbers)),
+                to_arrow(numbers + 1),
+                pa.nulls(len(numbers), pa.int64()) if ids is None else to_arrow(ids),
+                pa.nulls(len(numbers), pa.large_binary()) if texts is None else texts,
+                to_arrow(reach.sure.holds(numbers).view(np.uint8)).cast(pa.bool_()),
+            ]
+            batches.append(pa.RecordBatch.from_arrays(columns, schema=schema))
+        return pa.Table.from_batches(batches, schema)
+
+    def found(self, start: int = 0, limit: int | None = None) -> Iterator[tuple[Hit, Found]]:
+        if start < 0 or (limit or 0) < 0:
+            raise UsageError("A page's start and limit cannot be negative.")
+        stop = self.count if limit is None else start + limit
+        for hit in self.hits:
+            if wanted := hit.reach.possible.ranked(start, stop):
+                yield from ((hit, found) for found in self._checked(hit.file, hit.file.paged.read(wanted)))
+            start, stop = start - len(hit.reach), stop - len(hit.reach)
+
+    def _checked(self, file: File, pages: Iterator[Found]) -> Iterator[Found]:
+        verb = "read" if file.side == "input" else "wrote"
+        message = (
+            f"{file.url} has changed or gone since job {file.job.id} {verb} it. Only text that is as it was is shown."
+        )
+        try:
+            if file.side == "input":
+                check_unchanged(file.job.inputs[file.number].file)
+        except InputChangedError:
+            self.note(Note("changed", message))
+        try:
+            for found in pages:
+                if found.texts is None:
+                    self.note(Note("changed", message))
+                yield found
+        except DamagedError as error:
+            raise UsageError(f"The provenance of job {file.job.id} is damaged or gone: {error}.") from error

@@ -1,0 +1,126 @@
+"""A job's input file or part, read a page at a time. Text is given out only if its page still matches its digest."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_amr.model.errors import UsageError
+from airflow_amr.model.job import Split
+from airflow_amr.model.recipe import Format
+from airflow_amr.provenance.capture import PAGE_BYTES, page_digest
+from airflow_amr.provenance.runs import Runs
+from airflow_amr.provenance.trails import Trail
+from airflow_amr.storage.formats import Records, input_format
+from airflow_amr.storage.formats.base import BATCH_BYTES
+from airflow_amr.storage.formats.codecs import codec_of
+from airflow_amr.storage.lines import Binaries, Ints, Lines, binaries, bytes_of, offsets_of, running_total, take
+
+
+class Section(NamedTuple):
+    """The stretch of a file that one trail has the pages of."""
+
+    split: Split
+    records: int
+    trail: Callable[[], Trail]
+
+
+class Found(NamedTuple):
+    """Records by their numbers in the file, from 0. Their ids and texts are None if their page has changed."""
+
+    numbers: Ints
+    ids: Ints | None
+    texts: Binaries | None
+
+
+class PagedFile:
+    def __init__(self, url: str, format: Format, sections: Sequence[Section]) -> None:
+        self.url, self.format, self._sections = url, format, sections
+        self.edges = running_total(np.array([section.records for section in sections], np.int64))
+        """The number of each section's first record, then the number of records."""
+        self._reader = input_format(format)
+
+    def __len__(self) -> int:
+        return int(self.edges[-1])
+
+    @cached_property
+    def numbering(self) -> tuple[str, str, int]:
+        """Two readings of the same bytes give a record the same number if these are equal."""
+        options = self.format.options
+        return options.get("delimiter", ""), options.get("max_line_bytes", ""), len(self)
+
+    def read(self, numbers: Runs) -> Iterator[Found]:
+        """These records, in order, a page's worth at a time."""
+        for index in np.flatnonzero(numbers.touches(self.edges[:-1], self.edges[1:])).tolist():
+            section, base = self._sections[index], int(self.edges[index])
+            trail, wanted = section.trail(), numbers.window(base, base + section.records)
+            firsts = np.append(trail["page_record"].read(), section.records)
+            pages = np.flatnonzero(wanted.touches(firsts[:-1], firsts[1:]))
+            contents = self._pages(section, trail, pages, np.diff(firsts)[pages])
+            for page, records in zip(pages.tolist(), contents, strict=True):
+                chosen = wanted.window(firsts[page], firsts[page + 1]).numbers()
+                yield Found(
+                    chosen + (base + firsts[page]),
+                    records.ids[chosen] if records else None,
+                    _without_line_ends(self._reader.text_of(records.lines), chosen) if records else None,
+                )
+
+    def number_at(self, record_id: int) -> int | None:
+        """The number of the record that this id falls in. None if its page has changed, or there is no such record."""
+        for section, base in reversed(list(zip(self._sections, self.edges.tolist(), strict=False))):
+            if section.records and (not base or section.split.start <= record_id):
+                trail = section.trail()
+                page = int(trail["page_id"].search(np.array([record_id]), "right")[0]) - 1
+                if page >= 0:
+                    firsts = np.append(trail["page_record"].read(), section.records) + base
+                    (found,) = self.read(Runs.between(firsts[page], firsts[page + 1]))
+                    return self._falls_in(found, record_id)
+        return None
+
+    def _falls_in(self, page: Found, record_id: int) -> int | None:
+        if page.ids is None or page.texts is None:
+            return None
+        at = int(np.searchsorted(page.ids, record_id, "right")) - 1
+        past_the_end = page.numbers[at] == len(self) - 1 and record_id > page.ids[at] + len(page.texts[at].as_py())
+        return None if past_the_end else int(page.numbers[at])
+
+    def _pages(self, section: Section, trail: Trail, pages: Ints, lengths: Ints) -> Iterator[Records | None]:
+        ids, digests = trail["page_id"].take(pages).tolist(), trail["page_digest"].take(pages).tolist()
+        # A compressed file can be entered only at its start, so it is read in one pass.
+        breaks = [] if codec_of(self.url) else (np.flatnonzero(np.diff(pages) > 1) + 1).tolist()
+        for start, stop in zip([0, *breaks], [*breaks, len(pages)], strict=True):
+            batch_bytes = min(BATCH_BYTES, (pages[stop - 1] - pages[start] + 1) * PAGE_BYTES + PAGE_BYTES // 8)
+            batches = self._batches(section.split, ids[start], int(batch_bytes))
+            cut = _cut(batches, zip(ids[start:stop], lengths[start:stop].tolist(), strict=True))
+            for records, digest in zip(cut, digests[start:stop], strict=True):
+                yield records if records and page_digest(bytes_of(records.lines)) == digest else None
+
+    def _batches(self, split: Split, first_id: int, batch_bytes: int) -> Iterator[Records]:
+        try:
+            yield from self._reader.read(split, first_id, batch_bytes)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, UsageError):
+            return  # it is gone, or is no longer in its format
+
+
+def _cut(batches: Iterator[Records], pages: Iterable[tuple[int, int]]) -> Iterator[Records | None]:
+    """For each page, given as its first id and its length, the records that stand there now."""
+    batch = next(batches, None)
+    for first_id, length in pages:
+        while batch and batch.ids[-1] < first_id:
+            batch = next(batches, None)
+        at = int(np.searchsorted(batch.ids, first_id)) if batch else 0
+        while batch and len(batch.ids) - at < length and (more := next(batches, None)):
+            ids, lines = np.append(batch.ids[at:], more.ids), pa.concat_arrays([batch.lines[at:], more.lines])
+            batch, at = Records(ids, lines), 0
+        if batch and batch.ids[at] == first_id and len(batch.ids) - at >= length:
+            yield Records(batch.ids[at : at + length], batch.lines[at : at + length])
+        else:
+            yield None
+
+
+def _without_line_ends(lines: Lines, chosen: Ints) -> Binaries:
+    cuts = offsets_of(lines).repeat(2)[1:]
+    cuts[1::2] -= 1
+    return take(binaries(cuts, bytes_of(lines)), 2 * chosen)

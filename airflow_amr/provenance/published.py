@@ -1,0 +1,102 @@
+"""A published job as a trace sees it: its stages' trails, its input files and its parts."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+from airflow_amr.model.job import InputFile, Split
+from airflow_amr.model.manifest import METADATA_FOLDER, REFINED_FOLDER, AcceptedAttempt
+from airflow_amr.model.verdict import StageFinding
+from airflow_amr.provenance.files import PagedFile, Section
+from airflow_amr.provenance.trails import Trail, open_trail
+from airflow_amr.storage.datasets import Dataset
+from airflow_amr.storage.formats import output_format
+
+
+@dataclass(eq=False)
+class TaskStage:
+    """One stage of one accepted attempt."""
+
+    job: "PublishedJob"
+    attempt: AcceptedAttempt
+    finding: StageFinding
+
+    @cached_property
+    def trail(self) -> Trail:
+        assert self.finding.trail
+        return open_trail(self.job.dataset.provenance, self.finding.trail)
+
+    @cached_property
+    def rows(self) -> int:
+        manifest = self.job.manifest
+        if manifest.job.shuffles(self.finding.stage):
+            return self.trail["partition_start"][-1]
+        part = self.job.part_of.get(self.attempt.task)
+        return 0 if part is None else manifest.parts[part].rows
+
+    @property
+    def refinement(self) -> str:
+        """Where its refined spans are saved: not in the output, which stays as it was signed."""
+        return f"{self.job.manifest.audit_folder}/{REFINED_FOLDER}/{self.attempt.task}.{self.finding.stage}"
+
+
+class Input(NamedTuple):
+    file: InputFile
+    paged: PagedFile
+    maps: list[list[int]]
+    """For each section, the maps that read it: several if the file was named twice."""
+
+
+class PublishedJob:
+    def __init__(self, dataset: Dataset, *, replaced: bool = False) -> None:
+        self.dataset, self.manifest, self.replaced = dataset, dataset.manifest, replaced
+        self.id, self.audited = self.manifest.job.id, self.manifest.policy is not None
+        self.output = self.manifest.output if replaced else dataset.metadata.removesuffix(f"/{METADATA_FOLDER}")
+        """Where the parts are, which is not where they were published if they have been moved."""
+        self.part_of = {part.task: index for index, part in enumerate(self.manifest.parts)}
+        self.tasks = {
+            attempt.task: [TaskStage(self, attempt, finding) for finding in attempt.stages]
+            for attempt in self.manifest.attempts
+        }
+        self.maps = [self.tasks[attempt.task] for attempt in self.manifest.attempts if attempt.split]
+        self.reduces = [self.tasks[attempt.task] for attempt in self.manifest.attempts if not attempt.split]
+
+    @cached_property
+    def parts(self) -> list[PagedFile]:
+        reader, parts = output_format(self.manifest.job.recipe.output_format).reader, []
+        for part in self.manifest.parts:
+            assert part.pages
+            file = InputFile(f"{self.output}/{part.name}", part.blob.size, part.modified, self.dataset.digest)
+            whole = Split(file, 0, max(file.size, part.rows))  # whether its ids count bytes or rows
+            pages = partial(open_trail, self.dataset.provenance, part.pages)
+            parts.append(PagedFile(file.url, reader, [Section(whole, part.rows, pages)]))
+        return parts
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        """In order of URL."""
+        readers: dict[InputFile, dict[Split, list[int]]] = {}
+        for index, attempt in enumerate(self.manifest.attempts):
+            if attempt.split:
+                readers.setdefault(attempt.split.file, {}).setdefault(attempt.split, []).append(index)
+        inputs = []
+        for file in sorted(readers, key=lambda file: file.url):
+            splits = sorted(readers[file], key=lambda split: split.start)
+            maps = [readers[file][split] for split in splits]
+            sections = [_section(split, self.maps[each[0]][0]) for split, each in zip(splits, maps, strict=True)]
+            inputs.append(Input(file, PagedFile(file.url, self.manifest.job.recipe.input_format, sections), maps))
+        return inputs
+
+    @cached_property
+    def places(self) -> dict[int, tuple[int, int]]:
+        """For each map, the index of its input file and the number there of its first record."""
+        return {
+            map_index: (index, int(first))
+            for index, each in enumerate(self.inputs)
+            for maps, first in zip(each.maps, each.paged.edges, strict=False)
+            for map_index in maps
+        }
+
+
+def _section(split: Split, mapper: TaskStage) -> Section:
+    return Section(split, mapper.finding.units, lambda: mapper.trail)

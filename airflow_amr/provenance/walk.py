@@ -1,0 +1,181 @@
+"""RAMP's Definition 2.1: a trace is the union of the traces of what one step leads to. Forward is its converse."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+
+from airflow_amr.model.errors import DamagedError
+from airflow_amr.model.job import InputFile
+from airflow_amr.model.value import ROLES
+from airflow_amr.provenance.answer import Context, File, Hit, JobInfo, Note, Trace
+from airflow_amr.provenance.catalog import Catalog, real_url
+from airflow_amr.provenance.crossing import Crossing, Direction
+from airflow_amr.provenance.links import carry
+from airflow_amr.provenance.published import PublishedJob
+from airflow_amr.provenance.refiner import Refiner
+from airflow_amr.provenance.runs import Reach, Runs
+
+Allow = Callable[[JobInfo], bool]
+WITHHELD = Note("withheld", "Part of the answer is withheld: it passes through a job that you may not see.")
+
+
+class Walk:
+    """One question. Jobs are crossed in order of publication, so that both arms of a diamond arrive before its tip."""
+
+    def __init__(self, catalog: Catalog, refiner: Refiner, allow: Allow, direction: Direction, one_step: bool) -> None:
+        self._catalog, self._refiner, self._allow = catalog, refiner, allow
+        self.backward, self._one_step = direction == "backward", one_step
+        self._waiting: dict[PublishedJob, dict[int, list[Reach]]] = defaultdict(lambda: defaultdict(list))
+        self._hits: dict[Hashable, list[Hit]] = defaultdict(list)
+        self._headers: dict[Hashable, list[Hit]] = defaultdict(list)
+        self.trace = Trace()
+
+    def start(self, file: File, reach: Reach) -> None:
+        if not self.backward:
+            self._into_readers(file, reach)
+        elif file.side == "output":
+            self._waiting[file.job][file.number].append(reach)
+        else:
+            self._before(file, reach, list_here=False)
+
+    def _into_readers(self, file: File, reach: Reach) -> None:
+        if not reach:
+            return
+        read = file.job.inputs[file.number].file if file.side == "input" else None
+        for reader, number in self.readers(read.dataset if read else file.job.dataset.digest, file.url):
+            theirs = reader.inputs[number]
+            if not read or read.dataset or (theirs.file.size, theirs.file.modified) == (read.size, read.modified):
+                self.enter(reader, number, carry(reach, file.paged, theirs.paged))
+
+    def enter(self, job: PublishedJob, input_number: int, reach: Reach) -> None:
+        self._waiting[job][input_number].append(reach)
+
+    def readers(self, dataset: str, url: str) -> Iterable[tuple[PublishedJob, int]]:
+        """The jobs that a forward trace can enter from this file, each with its own number for it."""
+        for record in self._catalog.readers(dataset, url):
+            job = self._catalog.open(record)
+            if not job:
+                self._lost_reader(record.job_id, record.digest, replaced=record.replaced is not None)
+                continue
+            files = sorted({each.split.file for each in job.manifest.attempts if each.split}, key=lambda file: file.url)
+            numbers = [number for number, file in enumerate(files) if _is_the_file(file, dataset, url)]
+            if numbers and self._may_enter(job):
+                yield from ((job, number) for number in numbers)
+
+    def finish(self) -> Trace:
+        while self._waiting:
+            job = (max if self.backward else min)(self._waiting, key=_order)
+            self._cross(job, {number: Reach.union(each) for number, each in self._waiting.pop(job).items()})
+        self.trace.hits, self.trace.headers = _merged(self._hits), _merged(self._headers)
+        if all(hit.reach.exact for hit in self.trace.hits):  # another way made sure of what a wide span could not
+            self.trace.notes[:] = [note for note in self.trace.notes if note.kind != "inexact"]
+        return self.trace
+
+    def cut_short(self, note: Note) -> None:
+        self.trace.complete = False
+        self.trace.note(note)
+
+    def _cross(self, job: PublishedJob, asked: dict[int, Reach]) -> None:
+        crossing = Crossing(job, self._refiner.spans)
+        try:
+            found = crossing.back(asked) if self.backward else crossing.forward(asked)
+        except DamagedError as error:
+            self.cut_short(Note("gone", f"The provenance of {_name(job)} is damaged or gone: {error}."))
+            return
+        self._describe(job, crossing)
+        for number, reach in sorted(found.items()):
+            if self.backward:
+                self._before(File(job, "input", number), reach, list_here=True)
+            else:
+                self._after(File(job, "output", number), reach)
+
+    def _before(self, file: File, reach: Reach, list_here: bool) -> None:
+        read = file.job.inputs[file.number].file
+        maker = self._catalog.maker_of(read) if read.dataset else None
+        if not self._catalog.may_show(file, self._allow):
+            self.cut_short(WITHHELD)
+        elif not read.dataset or (self._one_step and list_here):
+            self._hits[_identity(file)].append(Hit(file, reach))
+        elif maker and maker.audited:
+            part = _part_number(maker, read)
+            self._waiting[maker][part].append(carry(reach, file.paged, maker.parts[part]))
+        else:
+            self._hits[_identity(file)].append(Hit(file, reach))
+            self.cut_short(
+                Note("unaudited", f"The trace stops at {maker.output}, which is unaudited and so has no provenance.")
+                if maker
+                else Note(
+                    "gone", f"The trace stops at {read.url}: the output that was there has gone, with its trails."
+                )
+            )
+
+    def _after(self, file: File, reach: Reach) -> None:
+        if file.job.replaced:
+            message = f"The trace passes through what {_name(file.job)} wrote at {file.job.output}, since replaced."
+            self.trace.note(Note("replaced", message))
+        if self._one_step or not file.job.replaced:
+            self._hits[file.id].append(Hit(file, reach))
+        if not self._one_step:
+            self._into_readers(file, reach)
+
+    def _may_enter(self, job: PublishedJob) -> bool:
+        if not self._allow(JobInfo.of(job)):
+            self.cut_short(WITHHELD)
+            return False
+        if not job.audited:
+            message = f"Any line of {job.output} may have been touched: it is unaudited, and so has no provenance."
+            self.cut_short(Note("unaudited", message))
+        return job.audited
+
+    def _lost_reader(self, job_id: str, digest: str, replaced: bool) -> None:
+        if replaced and (self._one_step or not self._catalog.readers(digest)):
+            return  # nothing that it made is left
+        job = self._catalog.summary(job_id)
+        gone = Note("gone", f"Job {job_id} read this too, but what it wrote at {job.output} has gone, with its trails.")
+        self.cut_short(gone if self._allow(job) else WITHHELD)
+
+    def _describe(self, job: PublishedJob, crossing: Crossing) -> None:
+        if (info := JobInfo.of(job)) not in self.trace.jobs:
+            self.trace.jobs.append(info)
+            self.trace.side_files += [Context("side file", job.id, name) for name in job.manifest.side_files]
+        for index in sorted(crossing.headers):
+            number, first = job.places[index]
+            file = File(job, "input", number)
+            if self._catalog.may_show(file, self._allow):
+                self._headers[_identity(file)].append(Hit(file, Reach.exactly(Runs.between(first, first + 1))))
+        for stage in crossing.wide:
+            why = self._refiner.why_wide(stage)
+            message = f"The answer is a superset, because of the {ROLES[stage.finding.stage]} of {_name(job)}: {why}."
+            self.trace.note(Note("inexact", message))
+
+
+def _order(job: PublishedJob) -> tuple[str, int]:
+    return job.manifest.published, job.manifest.chain[0]
+
+
+def _name(job: PublishedJob) -> str:
+    return f"job {job.manifest.name} ({job.id})"
+
+
+def _is_the_file(file: InputFile, dataset: str, url: str) -> bool:
+    if dataset:
+        return file.dataset == dataset and _base_name(file.url) == _base_name(url)
+    return not file.dataset and real_url(file.url) == real_url(url)
+
+
+def _base_name(url: str) -> str:
+    return real_url(url).rpartition("/")[2]
+
+
+def _part_number(job: PublishedJob, file: InputFile) -> int:
+    return [part.name for part in job.manifest.parts].index(_base_name(file.url))
+
+
+def _identity(file: File) -> Hashable:
+    """Equal for the same bytes, however many jobs read them."""
+    read = file.job.inputs[file.number].file
+    return real_url(read.url), read.size, read.modified, file.paged.numbering
+
+
+def _merged(hits: dict[Hashable, list[Hit]]) -> list[Hit]:
+    merged = [Hit(same[0].file, Reach.union(hit.reach for hit in same)) for same in hits.values()]
+    return sorted((hit for hit in merged if hit.reach), key=lambda hit: hit.file.url)

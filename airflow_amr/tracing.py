@@ -1,0 +1,220 @@
+"""Which input records made an output line, and which output lines an input record fed. It needs no Airflow.
+
+for record in trace("counts/part-00000", 17):
+    print(record.file, record.line, record.text)
+"""
+
+import math
+import operator
+import os
+from collections.abc import Iterable
+from contextlib import closing
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
+
+from airflow_amr.model.errors import DamagedError, UsageError
+from airflow_amr.provenance import browse
+from airflow_amr.provenance.answer import Context, File, FileId, JobInfo, Note, Record, Side, Trace
+from airflow_amr.provenance.browse import Matches
+from airflow_amr.provenance.catalog import Catalog, real_url
+from airflow_amr.provenance.export import export
+from airflow_amr.provenance.published import PublishedJob
+from airflow_amr.provenance.question import Question, WithheldError, check_traceable
+from airflow_amr.provenance.refiner import Refiner
+from airflow_amr.provenance.runs import Runs
+from airflow_amr.provenance.walk import Allow, Walk
+from airflow_amr.slice.outages import storage_outages
+from airflow_amr.slice.settings import Settings
+from airflow_amr.storage import filesystems
+
+if TYPE_CHECKING:
+    from airflow_amr.slice.slice import Slice
+
+__all__ = [
+    "Context",
+    "File",
+    "FileId",
+    "JobInfo",
+    "Matches",
+    "Note",
+    "Record",
+    "Trace",
+    "Tracer",
+    "WithheldError",
+    "export",
+    "trace",
+]
+
+REFINE_SECONDS = 60.0
+Where: TypeAlias = FileId | str | os.PathLike[str]
+Numbers: TypeAlias = SupportsIndex | Iterable[int | range]
+
+
+class Tracer:
+    def __init__(
+        self,
+        amr: "Settings | Slice | None" = None,
+        *,
+        refine_seconds: float = REFINE_SECONDS,
+        allow: Allow = lambda job: True,
+    ) -> None:
+        """`amr` is a slice, or its settings; by default they come from AMR_HOME and the like.
+
+        Each trace may spend `refine_seconds` on replays. With 0 no job code is run, and saved refinements are used.
+        `allow` is asked about every job before anything that it read or wrote is shown or crossed.
+        """
+        self._given = amr or Settings.from_environment()
+        self._settings = self._given if isinstance(self._given, Settings) else self._given.settings
+        self._refine_seconds, self._allow = refine_seconds, allow
+        filesystems.configure(self._settings.storage)
+
+    def __enter__(self) -> "Tracer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.__dict__.get("_slice", self._given) is not self._given:
+            self._slice.close()
+
+    @cached_property
+    def _slice(self) -> "Slice":
+        from airflow_amr.slice.slice import Slice
+
+        return Slice(self._given) if isinstance(self._given, Settings) else self._given
+
+    def _catalog(self) -> Catalog:
+        return Catalog(lambda: self._slice.ledger)
+
+    def trace(
+        self,
+        where: Where,
+        lines: Numbers = (),
+        *,
+        offsets: Numbers = (),
+        pattern: str | None = None,
+        forward: bool = False,
+        one_step: bool = False,
+    ) -> Trace:
+        """Trace some lines (from 1) of a file, the lines at some offsets, or those that match a regular expression.
+
+        A pattern may be given a whole output folder. Backward, the answer is in the first inputs; forward, it is in
+        the output of every later job. With `one_step` only one job is crossed.
+        """
+        question, catalog = Question(_numbers(lines), _numbers(offsets), pattern), self._catalog()
+        with storage_outages(), closing(Refiner(self._refine_seconds)) as refiner:
+            walk = Walk(catalog, refiner, self._allow, "forward" if forward else "backward", one_step)
+            try:
+                if isinstance(where, FileId):
+                    question.ask_of_file(walk, self._file(catalog, where))
+                else:
+                    question.ask_at(walk, catalog, self._url(os.fspath(where)), self._allow)
+            except DamagedError as error:
+                raise UsageError(f"The provenance is damaged or gone: {error}. Run the job again.") from error
+            return walk.finish()
+
+    def job(self, job: str) -> JobInfo:
+        """By its id, or the digest of its dataset."""
+        with storage_outages():
+            return JobInfo.of(self._job(self._catalog(), job))
+
+    def files(self, job: str, side: Side) -> list[File]:
+        """A job's input files or parts, but for those that are withheld. Each has `id`, `url` and `lines`."""
+        catalog = self._catalog()
+        with storage_outages():
+            published = self._job(catalog, job)
+            files = [File(published, side, number) for number in range(_count(published, side))]
+            return [file for file in files if catalog.may_show(file, self._allow)]
+
+    def file_id(self, job: str, path: str) -> FileId:
+        """The file that a job read or wrote at this path."""
+        url = real_url(self._url(path))
+        for file in (*self.files(job, "output"), *self.files(job, "input")):
+            if real_url(file.url) == url:
+                return file.id
+        raise UsageError(f"Job {job} neither read nor wrote {url}. `amr lineage` lists its files.")
+
+    def lines(self, file: FileId) -> Trace:
+        """All of a file's lines, to page through with `records(start, limit)`."""
+        with storage_outages():
+            found = self._file(self._catalog(), file)
+        return browse.lines_of(found, Runs.between(0, found.lines))
+
+    def search(
+        self,
+        file: FileId,
+        pattern: str,
+        *,
+        regex: bool = False,
+        ignore_case: bool = False,
+        from_line: int = 1,
+        limit: int = 100,
+        max_bytes: float = math.inf,
+    ) -> Matches:
+        """Lines that hold `pattern`. The search ends at `limit` matches or `max_bytes`, and says where to resume."""
+        if limit < 1:
+            raise UsageError("A search's limit must be at least 1.")
+        with storage_outages():
+            return browse.search(
+                self._file(self._catalog(), file),
+                pattern,
+                regex=regex,
+                ignore_case=ignore_case,
+                from_line=from_line,
+                limit=limit,
+                max_bytes=max_bytes,
+            )
+
+    def _url(self, path: str) -> str:
+        if self._settings.engine == "embedded" or "://" in path:
+            return filesystems.resolve(path, str(Path.cwd()))
+        return self._slice.locate(path, self._slice.working_folder)
+
+    def _job(self, catalog: Catalog, name: str) -> PublishedJob:
+        record = catalog.record(name)
+        if not record:
+            raise UsageError("This slice has published no such job or dataset.")
+        job = catalog.open(record)
+        if not self._allow(JobInfo.of(job) if job else catalog.summary(record.job_id)):
+            raise WithheldError
+        if not job:
+            raise UsageError(f"What job {record.job_id} wrote at {record.output} has gone, with its provenance.")
+        check_traceable(job)
+        return job
+
+    def _file(self, catalog: Catalog, name: FileId) -> File:
+        job = self._job(catalog, name.job)
+        if not 0 <= name.number < _count(job, name.side):
+            raise UsageError(f"Job {job.id} has no {name.side} file numbered {name.number}.")
+        file = File(job, name.side, name.number)
+        if not catalog.may_show(file, self._allow):
+            raise WithheldError
+        return file
+
+
+def trace(
+    where: Where,
+    lines: Numbers = (),
+    *,
+    settings: Settings | None = None,
+    refine_seconds: float = REFINE_SECONDS,
+    **options: Any,
+) -> Trace:
+    """`Tracer.trace`, for one question."""
+    with Tracer(settings, refine_seconds=refine_seconds) as tracer:
+        return tracer.trace(where, lines, **options)
+
+
+def _numbers(numbers: Numbers) -> list[range]:
+    if isinstance(numbers, range) and numbers.step == 1:
+        return [numbers]
+    if isinstance(numbers, str | bytes):
+        raise UsageError("Give lines and offsets as numbers, and a regular expression as `pattern`.")
+    if isinstance(numbers, Iterable):
+        return [found for each in numbers for found in _numbers(each)]
+    return [range(operator.index(numbers), operator.index(numbers) + 1)]
+
+
+def _count(job: PublishedJob, side: Side) -> int:
+    if side not in ("input", "output"):
+        raise UsageError("A file's side is input or output.")
+    return len(job.inputs if side == "input" else job.parts)
