@@ -2,13 +2,15 @@
 
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from airflow_amr.audit.case import Case, Finding
+from airflow_amr.audit.exhibits import keep_exhibits
 from airflow_amr.audit.judge import Judge
 from airflow_amr.model.errors import DamagedError, InputChangedError, MalformedError, OutageError
 from airflow_amr.model.receipt import Result, segments_in
-from airflow_amr.model.verdict import StageFinding, Verdict
+from airflow_amr.model.verdict import Exhibits, StageFinding, Verdict
 from airflow_amr.runtime.inputs import stage_input
 from airflow_amr.runtime.task import today
 from airflow_amr.runtime.workspace import unpack_bundle
@@ -22,11 +24,13 @@ def audit_attempt(case: Case, scratch: Path) -> Finding:
         raise OutageError(f"The auditors' copy of the job's programs is gone: {error}. Run the job again.") from error
     results = [Result(order.folder, stage) for stage in receipt.stages]
     findings: list[StageFinding] = []
+    exhibits: Exhibits | None = None
     damaged_url, same_environment = "", receipt.day == today(order.job)
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
         for result in results:
             stage, units = result.receipt.stage, result.receipt.units
-            judge = Judge(case, result, stage_input(order, stage, results[0], Path(name)), files, Path(name))
+            source = stage_input(order, stage, results[0], Path(name))
+            judge = Judge(case, result, source, files, Path(name))
             try:
                 findings.append(judge.finding())
             except (DamagedError, MalformedError) as error:
@@ -38,6 +42,10 @@ def audit_attempt(case: Case, scratch: Path) -> Finding:
                 findings.append(StageFinding(stage, "unverifiable", "scan", units, 0, reason))
             if judge.replay:
                 same_environment &= judge.replay.receipt.interpreter == result.receipt.interpreter
+            if judge.replay and findings[-1].outcome == "wrong":
+                read = results[0].segments() if stage == "combine" else order.segments
+                with suppress(DamagedError, InputChangedError):  # without exhibits, the worker can only be a suspect
+                    exhibits = keep_exhibits(source, read, judge.private_copy(), judge.replay, Path(name), case.folder)
             if findings[-1].outcome != "passed":
                 break
     same_environment &= receipt.day == today(order.job)
@@ -51,5 +59,6 @@ def audit_attempt(case: Case, scratch: Path) -> Finding:
         tuple(findings),
         same_environment,
         damaged_url,
+        exhibits,
     )
     return Finding(verdict, judge.differences, time.monotonic() - began)

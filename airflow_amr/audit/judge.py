@@ -12,6 +12,7 @@ from airflow_amr.audit.claims import Held
 from airflow_amr.audit.compare import compare_multisets, same_rows
 from airflow_amr.audit.examination import Examination
 from airflow_amr.model.errors import DamagedError, MalformedError, ProgramError, UsageError
+from airflow_amr.model.job import Order
 from airflow_amr.model.receipt import Result, file_name
 from airflow_amr.model.value import ROLES
 from airflow_amr.model.verdict import Differences, Outcome, StageFinding
@@ -39,7 +40,12 @@ class Judge:
         self._stage = claimed.receipt.stage
         self._mode = case.policy.mode(self._stage)
         self._replayer = Replayer(
-            case.order, self._stage, files, scratch, _limits(case, claimed), self._mode == "confined"
+            case.order,
+            self._stage,
+            files,
+            scratch,
+            replay_limits(case.order, claimed, case.seconds),
+            self._mode == "confined",
         )
         self._copied = False
         self.replay: Result | None = None
@@ -150,13 +156,16 @@ class Judge:
 
     def _mismatch(self, differences: Differences) -> str:
         agreed = f"Two whole replays of the {ROLES[self._stage]} agree with each other and not with the worker"
-        dropped, invented = differences.dropped_count, differences.invented_count
-        if not (dropped or invented):
+        counts = (differences.dropped_count, differences.altered_count, differences.invented_count)
+        kinds = [
+            f"{count:,} {kind}" for count, kind in zip(counts, ("dropped", "altered", "invented"), strict=True) if count
+        ]
+        if not kinds:
             return f"{agreed}, whose output has the same rows in another order."
-        return f"{agreed}, whose output lacks {dropped:,} of their rows and has {invented:,} that they do not."
+        return f"{agreed}. Its rows: {', '.join(kinds)}."
 
     def _not_deterministic(self, differences: Differences) -> str:
-        rows = max(differences.dropped_count, differences.invented_count)
+        rows = differences.altered_count + max(differences.dropped_count, differences.invented_count)
         return (
             f"Two whole replays of the {ROLES[self._stage]} differ in {rows:,} of their rows, so its output depends on "
             "something besides its input, such as the clock. Pass that value in with -cmdenv, or set replay=False "
@@ -173,12 +182,11 @@ class Judge:
         )
 
 
-def _limits(case: Case, claimed: Result) -> Limits:
+def replay_limits(order: Order, claimed: Result, seconds: float) -> Limits:
     """Generous, because a cheat's own time and output say little about an honest run's."""
-    order = case.order
     read = order.split.length if order.split else sum(segment.blob.size for segment in order.segments)
     written = sum(blob.size for blob in claimed.receipt.output)
     return Limits(
-        seconds=max(3600, 20 * case.seconds),
+        seconds=max(3600, 20 * seconds),
         output_bytes=max(1 << 30, 200 * read, 100 * written),
     )

@@ -4,8 +4,13 @@ import sys
 
 import typer
 
+from airflow_amr.cli.check import check
+from airflow_amr.cli.key import key
 from airflow_amr.cli.pack import pack
 from airflow_amr.cli.run import run
+from airflow_amr.cli.trace import trace
+from airflow_amr.cli.verify import verify
+from airflow_amr.cli.workers import workers
 from airflow_amr.model.errors import AmrError, AuditError
 
 app = typer.Typer(
@@ -15,6 +20,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(context_settings={"ignore_unknown_options": True})(run)
+app.command()(trace)
+app.command()(verify)
+app.add_typer(workers, name="workers")
+app.add_typer(key, name="key")
+app.command(context_settings={"ignore_unknown_options": True})(check)
 app.command()(pack)
 
 

@@ -51,6 +51,9 @@ def run(
     ] = "confined",
     audit: Annotated[bool, Option(help="With --no-audit there is no audit and no provenance.")] = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an output that is already there.")] = False,
+    deadline: Annotated[
+        float | None, Option(min=0, metavar="SECONDS", help="Use as few auditors as will finish in this time.")
+    ] = None,
     drill: Annotated[
         str | None, Option(metavar="MISBEHAVIOUR", help=f"Make a worker misbehave: {', '.join(MISBEHAVIOURS)}.")
     ] = None,
@@ -81,7 +84,7 @@ def run(
                 request = read_command(amr, args, str(Path.cwd()), amr.working_folder)
                 owner = Owner(run_id=secrets.token_hex(8))
                 job_id = submit(amr, request, owner, policy, overwrite=overwrite, drill=rehearsal)
-                finish(amr, job_id, on_progress=on_progress)
+                finish(amr, job_id, on_progress=on_progress, deadline=deadline)
         except AmrError as error:
             summary.show(amr, report(amr, job_id) if job_id else None, as_json, error)
             raise

@@ -30,7 +30,12 @@ class _ToStderr(logging.Handler):
 def live_display(verbose: bool) -> Iterator[Callable[[Progress], None] | None]:
     """The summary tells what the loop would log, so only the engine and the job's warnings are heard meanwhile."""
     logging.getLogger("airflow_amr").addHandler(logging.NullHandler())
-    for name in ("airflow_amr.engines", "airflow_amr.slice.submission"):
+    for name in (
+        "airflow_amr.engines",
+        "airflow_amr.slice.submission",
+        "airflow_amr.slice.blame.capacity",
+        "airflow_amr.slice.head",
+    ):
         logging.getLogger(name).addHandler(_ToStderr())
         logging.getLogger(name).setLevel(logging.INFO if verbose else logging.WARNING)
     if not sys.stderr.isatty():
@@ -119,6 +124,8 @@ def _describe(report: Report) -> Iterator[str]:
             yield "No alarm fired: that worker had no such task, or its misbehaviour left the output as it should be."
     if report.convicted:
         yield f"Convicted{' in a drill' if plan.job.drill else ' and quarantined'}: {', '.join(report.convicted)}."
+        if not plan.job.drill:
+            yield "`amr workers` lists the published datasets that hold their work."
     if report.suspects:
         yield f"Suspected: {', '.join(report.suspects)}."
     yield from (f"Evidence: {path}" for path in report.evidence)
@@ -149,5 +156,9 @@ def _differing_rows(amr: Slice, report: Report) -> Iterator[str]:
                 differences = attempts.differences(db, report.record.plan.job.id, attempt)
             if differences:
                 yield f"Lines that differ between two replays of {attempt.task}:"
-                for label, rows in (("first ", differences.dropped), ("second", differences.invented)):
+                first, second = ([pair[side] for pair in differences.altered] for side in (0, 1))
+                for label, rows in (
+                    ("first ", (*first, *differences.dropped)),
+                    ("second", (*second, *differences.invented)),
+                ):
                     yield from (f"  {label}  {row.decode(errors='replace')}" for row in rows[:_LISTED_ROWS])

@@ -67,6 +67,7 @@ def record_verdict(
         verdict_entry=chain.append(db, sealed),
         units=verdict.stages[0].units,
         replayed=verdict.stages[0].replayed,
+        methods=" ".join(f"{each.stage}:{each.method}{':unordered' * each.unordered}" for each in verdict.stages),
         audit_seconds=attempts.c.audit_seconds + seconds,
         differences=msgspec.json.encode(differences) if differences else None,
     )
@@ -84,6 +85,12 @@ def envelopes(db: Connection, job_id: str, attempt: Attempt) -> list[bytes]:
 
 def seed(db: Connection, job_id: str, attempt: Attempt) -> str:
     return str(db.execute(sa.select(attempts.c.seed).where(_is(job_id, attempt))).scalar_one())
+
+
+def last_entry(db: Connection) -> int:
+    """The highest position in the chain that an attempt refers to."""
+    highest = sa.select(sa.func.max(attempts.c.receipt_entry), sa.func.max(attempts.c.verdict_entry))
+    return max(int(position or 0) for position in db.execute(highest).one())
 
 
 def differences(db: Connection, job_id: str, attempt: Attempt) -> Differences | None:

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from airflow_amr.ledger.tables import keys
+from airflow_amr.model.errors import UsageError
 from airflow_amr.storage.signing import PublicKey
 
 AUDITORS = ""
@@ -13,10 +14,37 @@ AUDITORS = ""
 
 
 def enrol(db: Connection, holder: str, key: PublicKey) -> None:
-    if key.id not in {known.id for known in held_by(db, holder)}:
-        db.execute(keys.insert(), {"id": key.id, "holder": holder, "pem": key.pem, "enrolled": time.time()})
+    """A ledger belongs to the first auditors' key that is enrolled, so that two slices cannot share one."""
+    known = [each.id for each in held_by(db, holder)]
+    if holder == AUDITORS and known and key.id != known[-1]:
+        raise UsageError(
+            "This signing key has been retired. Give the slice the key that replaced it."
+            if key.id in known
+            else "This ledger belongs to a slice with another signing key, and slices share no ledger. Give this slice "
+            "a database of its own. If it is the same slice, give every machine the same signing_key; if that key is "
+            "lost or is to be replaced, run `amr key rotate`."
+        )
+    if key.id not in known:
+        make_current(db, holder, key)
+
+
+def make_current(db: Connection, holder: str, key: PublicKey) -> None:
+    latest = db.execute(sa.select(sa.func.max(keys.c.enrolled)).where(keys.c.holder == holder)).scalar() or 0
+    db.execute(keys.delete().where(keys.c.holder == holder, keys.c.id == key.id))
+    enrolled = max(time.time(), latest + 0.001)  # the order must hold even if this machine's clock is behind
+    db.execute(keys.insert(), {"id": key.id, "holder": holder, "pem": key.pem, "enrolled": enrolled})
+
+
+def replace(db: Connection, worker: str, key: PublicKey) -> None:
+    """From now on only this key speaks for the worker. Evidence carries its own copy of an older one."""
+    others = sa.select(keys.c.holder).where(keys.c.id == key.id, keys.c.holder != worker)
+    if (holder := db.execute(others).scalar()) is not None:
+        raise UsageError(f"That key is already {holder or 'the slice'}'s. Make one for each node with `amr key new`.")
+    db.execute(keys.delete().where(keys.c.holder == worker))
+    make_current(db, worker, key)
 
 
 def held_by(db: Connection, holder: str) -> list[PublicKey]:
+    """Oldest first."""
     pems = db.execute(sa.select(keys.c.pem).where(keys.c.holder == holder).order_by(keys.c.enrolled)).scalars()
     return [PublicKey(pem) for pem in pems]

@@ -1,11 +1,13 @@
 """A request that chosen workers misbehave, so that ops can watch their alarms fire."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import Recipe
 from airflow_amr.model.value import ROLES, Stage, Value
-from airflow_amr.model.verdict import Policy
+
+if TYPE_CHECKING:
+    from airflow_amr.model.verdict import Policy
 
 
 class Misbehaviour(NamedTuple):
@@ -64,7 +66,7 @@ class Drill(Value):
     def target(self) -> Stage:
         return self.stage or MISBEHAVIOURS[self.misbehaviour].stages[0]
 
-    def check(self, recipe: Recipe, policy: Policy | None) -> None:
+    def check(self, recipe: Recipe, policy: "Policy | None") -> None:
         """Refuse a drill that could not happen in this job, or whose tampering could be published."""
         if self.target not in (*recipe.map_stages, recipe.last_stage):
             raise UsageError(f"The drill is for the {self.target} stage, which this job lacks. Choose another stage.")

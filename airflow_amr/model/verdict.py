@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from airflow_amr.model.errors import UsageError
+from airflow_amr.model.receipt import StageReceipt
 from airflow_amr.model.value import ROLES, Blob, Stage, Value
 
 Outcome = Literal["passed", "wrong", "damaged", "unverifiable"]
@@ -104,6 +105,13 @@ class StageFinding(Value):
         return f"{promise[0].upper()}{promise[1:]}; {self.replayed:,} of {self.units:,} replayed."
 
 
+class Exhibits(Value):
+    """What a `wrong` verdict rests on, copied to the audit folder for the evidence."""
+
+    files: dict[str, Blob]
+    replay: StageReceipt
+
+
 class Verdict(Value):
     job: str
     attempt: str
@@ -117,10 +125,17 @@ class Verdict(Value):
     same_environment: bool = True
     """The replay had the attempt's interpreter and calendar day."""
     damaged_url: str = ""
+    exhibits: Exhibits | None = None
 
     @property
     def outcome(self) -> Outcome:
         return self.stages[-1].outcome
+
+    def bears_out(self, wrong: "Verdict") -> bool:
+        """Whether this is another worker's pass, with output equal to the whole replay that contradicted `wrong`."""
+        finding = wrong.stages[-1]
+        replayed = {digest for stage in self.stages if stage.stage == finding.stage for digest in stage.replay_digests}
+        return self.outcome == "passed" and self.worker != wrong.worker and bool(replayed & {*finding.replay_digests})
 
     def words(self) -> str:
         return " ".join(stage.words(self.policy) for stage in self.stages)
@@ -131,7 +146,10 @@ class Differences(Value):
 
     dropped: tuple[bytes, ...] = ()
     """In the auditor's output only."""
+    altered: tuple[tuple[bytes, bytes], ...] = ()
+    """The auditor's row and the other output's, where they share a key."""
     invented: tuple[bytes, ...] = ()
     """In the other output only: the worker's, or for an unverifiable task the auditor's second."""
     dropped_count: int = 0
+    altered_count: int = 0
     invented_count: int = 0

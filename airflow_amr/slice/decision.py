@@ -59,7 +59,9 @@ class _Decider:
         self._situation = situation
         everything = [attempt for history in situation.attempts.values() for attempt in history]
         self._decision = Decision(barred=frozenset(each.worker for each in everything if each.state == "wrong"))
-        self._distrusted = self._decision.barred | situation.quarantined
+        # Damage blames nobody, but a cheat could spoil its own files whenever it feared that its sample had failed.
+        damaged = {each.worker for each in everything if each.state == "damaged"}
+        self._distrusted = self._decision.barred | situation.quarantined | damaged
         self._stateful: frozenset[Stage] = frozenset(
             stage.stage
             for each in everything
@@ -67,10 +69,11 @@ class _Decider:
             for stage in each.verdict.stages
             if (stage.outcome, stage.method, stage.exact) == ("passed", "whole", False)
         )
-        # A mapper's false row may be what crashed the reducer, so the user is not blamed until that is ruled out.
+        # A mapper's false row may be what crashed the reducer or its replay, so that is ruled out first.
         self._reducer_crashed = any(
-            task_stage(each.task) == "reduce" and _failure_kind(each) in ("program", "usage", "malformed-input")
+            _failure_kind(each) in ("program", "usage", "malformed-input") or each.state == "unverifiable"
             for each in everything
+            if task_stage(each.task) == "reduce"
         )
         self._auditing = situation.policy is not None and (situation.auditing or self._reducer_crashed)
 
@@ -98,7 +101,9 @@ class _Decider:
         last = history[-1] if history else None
         if last and last.state == "running":
             return
-        if last and self._auditing and self._needs_audit(last):
+        if self._auditing and (retrials := [each for each in history if self._needs_retrial(each)]):
+            decision.audits += [Audit(each, _ALL_STAGES, self._stateful) for each in retrials]
+        elif last and self._auditing and self._needs_audit(last):
             decision.audits.append(Audit(last, self._whole(last), self._stateful))
         elif last and last.state in ("unaudited", "passed"):
             decision.accepted[task] = last
@@ -108,6 +113,13 @@ class _Decider:
             decision.failure = give_up(task, history)
         else:
             decision.runs.append(Run(task, given, frozenset(each.worker for each in history if each.worker)))
+
+    def _needs_retrial(self, attempt: Attempt) -> bool:
+        """Confinement may be what made the replay differ. Turning replays off never clears an attempt."""
+        if attempt.state != "wrong" or attempt.blame or not attempt.verdict or not self._situation.policy:
+            return False
+        stage = attempt.verdict.stages[-1].stage
+        return self._situation.policy.mode(stage) not in ("off", attempt.verdict.policy.mode(stage))
 
     def _needs_audit(self, attempt: Attempt) -> bool:
         if attempt.state not in ("passed", "unverifiable") or not attempt.verdict:
@@ -162,15 +174,7 @@ def proven(history: Sequence[Attempt]) -> Iterator[Blame]:
     for wrong in history:
         if wrong.state != "wrong" or wrong.blame or not wrong.verdict:
             continue
-        finding = wrong.verdict.stages[-1]
         for witness in history:
-            if witness.state == "passed" and witness.verdict and witness.worker != wrong.worker:
-                replayed = {
-                    digest
-                    for stage in witness.verdict.stages
-                    if stage.stage == finding.stage
-                    for digest in stage.replay_digests
-                }
-                if replayed & set(finding.replay_digests):
-                    yield Blame(wrong, witness)
-                    break
+            if witness.state == "passed" and witness.verdict and witness.verdict.bears_out(wrong.verdict):
+                yield Blame(wrong, witness)
+                break

@@ -2,6 +2,7 @@
 
 import hmac
 import os
+import re
 import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
@@ -55,7 +56,7 @@ class PublicKey:
     def __init__(self, pem: str) -> None:
         try:
             key = serialization.load_pem_public_key(pem.encode())
-        except ValueError:
+        except (ValueError, UnsupportedAlgorithm):
             key = None
         if not isinstance(key, Ed25519PublicKey):
             raise UsageError("That is not an Ed25519 public key in PEM form. `amr key` prints one.")
@@ -68,6 +69,12 @@ class PublicKey:
                     self._key.verify(signature.sig, envelope.signed_bytes())
                     return True
         return False
+
+
+def public_keys_in(text: str) -> list[PublicKey]:
+    """At least one."""
+    blocks = re.findall(r"-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----", text)
+    return [PublicKey(f"{block}\n") for block in blocks or [""]]
 
 
 class SigningKey:
@@ -139,6 +146,23 @@ def seal(predicate: Value, subjects: Mapping[str, str], key: SigningKey | None) 
     )
     envelope = Envelope(msgspec.json.encode(statement), PAYLOAD_TYPE, ())
     return msgspec.json.encode(msgspec.structs.replace(envelope, signatures=(key.sign(envelope),) if key else ()))
+
+
+def require_canonical(sealed: bytes) -> None:
+    """A signature covers only the payload. This rules out changes to the rest of an envelope that `seal` wrote."""
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        envelope = msgspec.json.decode(sealed, type=Envelope)
+        if len(envelope.signatures) == 1 and msgspec.json.encode(envelope) == sealed:
+            return
+    raise MalformedError("its signed envelope has been changed")
+
+
+def holds(sealed: bytes, kind: type[Value]) -> bool:
+    """Whether the envelope says that it holds this kind of statement."""
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        payload = msgspec.json.decode(sealed, type=Envelope).payload
+        return msgspec.json.decode(payload, type=Statement).predicate_type.startswith(_predicate_prefix(kind))
+    return False
 
 
 def unseal(sealed: bytes, kind: type[V], signed_by: Iterable[PublicKey] | None) -> V:

@@ -1,0 +1,89 @@
+"""amr key: the slice's public keys, their rotation, and the keys of nodes."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from airflow_amr.model.errors import UsageError
+from airflow_amr.slice.settings import Settings
+from airflow_amr.slice.slice import Slice
+
+if TYPE_CHECKING:
+    from airflow_amr.storage.signing import PublicKey
+
+key = typer.Typer(invoke_without_command=True)
+_MAX_KEY_FILE_BYTES = 1 << 20
+
+
+def read_public_keys(path: Path) -> list["PublicKey"]:
+    from airflow_amr.storage.signing import public_keys_in
+
+    try:
+        with path.open(encoding="utf-8", errors="replace") as stream:
+            return public_keys_in(stream.read(_MAX_KEY_FILE_BYTES))
+    except OSError as error:
+        raise UsageError(f"Cannot read the key file {path}: {error.strerror}.") from error
+
+
+def keys_of(amr: Slice) -> list["PublicKey"]:
+    """The slice's public keys, newest first."""
+    from airflow_amr.ledger import keys
+
+    with amr.ledger.reading() as db:
+        return keys.held_by(db, keys.AUDITORS)[::-1]
+
+
+@key.callback()
+def show(context: typer.Context) -> None:
+    """Print the slice's public key, then any that it has retired, for `amr verify --key` elsewhere."""
+    if context.invoked_subcommand is None:
+        with Slice(Settings.from_environment()) as amr:
+            typer.echo("".join(each.pem for each in keys_of(amr) or [amr.key.public]), nl=False)
+
+
+@key.command()
+def new(file: Annotated[Path, typer.Argument(help="Where to write it, such as /etc/amr/worker.key.")]) -> None:
+    """Make a private key, for a node or for AMR_SIGNING_KEY, and print its public key."""
+    from airflow_amr.storage.signing import SigningKey
+
+    if file.exists():
+        raise UsageError(f"{file} exists, and a key is never overwritten. Move it away, or choose another name.")
+    try:
+        typer.echo(SigningKey.load_or_create(file).public.pem, nl=False)
+    except OSError as error:
+        raise UsageError(f"Cannot write {file}: {error.strerror}.") from error
+
+
+@key.command()
+def enrol(
+    worker: Annotated[str, typer.Argument(help="The node's name, as YARN gives it.")],
+    file: Annotated[Path, typer.Argument(help="The public key that `amr key new` printed there.")],
+) -> None:
+    """From now on, take a receipt from this worker only if this key signed it."""
+    from airflow_amr.ledger import keys
+
+    public, *others = read_public_keys(file)
+    if others or not worker.strip():
+        raise UsageError("Give a worker's name, and a file with one public key.")
+    with Slice(Settings.from_environment()) as amr, amr.ledger.writing() as db:
+        keys.replace(db, worker, public)
+    typer.echo(f"Enrolled key {public.id[:16]} for {worker}.")
+
+
+@key.command()
+def rotate() -> None:
+    """Sign with a new key from now on: the one in AMR_SIGNING_KEY, or else a fresh one. Old verdicts still verify."""
+    from airflow_amr.ledger import keys
+    from airflow_amr.storage.signing import SigningKey
+
+    with Slice(Settings.from_environment()) as amr:
+        given, draft = amr.settings.signing_key, amr.home / "auditor.key.new"
+        fresh = SigningKey.from_pem(given) if given else SigningKey.load_or_create(draft)
+        if given and fresh.public.id in [each.id for each in keys_of(amr)]:
+            raise UsageError("The slice has used AMR_SIGNING_KEY already. Set it to a new key from `amr key new`.")
+        with amr.ledger.writing() as db:
+            keys.make_current(db, keys.AUDITORS, fresh.public)
+        if not given:
+            draft.replace(draft.with_suffix(""))
+    typer.echo(f"The slice now signs with key {fresh.public.id[:16]}. Hand out what `amr key` prints again.")

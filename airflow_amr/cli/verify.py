@@ -1,0 +1,141 @@
+"""amr verify: checks a published output, an evidence file or the ledger's chain."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from airflow_amr.cli.key import keys_of, read_public_keys
+from airflow_amr.model.errors import AuditError, MalformedError, UsageError
+from airflow_amr.model.evidence import BASIS_WORDS
+from airflow_amr.model.value import ROLES
+from airflow_amr.model.verdict import TRUST_WORDS, Differences
+from airflow_amr.slice.outages import storage_outages
+from airflow_amr.slice.settings import Settings
+from airflow_amr.slice.slice import Slice
+
+if TYPE_CHECKING:
+    from airflow_amr.storage.signing import PublicKey
+
+_LISTED_ROWS = 5
+
+
+def verify(
+    target: Annotated[
+        str | None, typer.Argument(metavar="OUTPUT|EVIDENCE", help="A published folder or an evidence file.")
+    ] = None,
+    key: Annotated[
+        Path | None, Option(metavar="FILE", help="What `amr key` printed. With this, no slice is needed.")
+    ] = None,
+    replay: Annotated[bool, Option("--replay", help="Run the evidence's programs, confined, on its input.")] = False,
+    ledger: Annotated[bool, Option("--ledger", help="Check the slice's ledger instead.")] = False,
+) -> None:
+    """Check digests and signatures. Exits with 0 if all holds, 1 if anything does not, and 2 for bad usage."""
+    from airflow_amr.slice.dispatch import printable
+
+    if (target is None) != ledger or (ledger and replay):
+        raise UsageError("Give an output folder, an evidence file (with --replay, if you like), or --ledger alone.")
+    given = read_public_keys(key) if key else []
+    try:
+        with storage_outages():
+            lines = list(
+                _check_target(target, given, replay, None) if target and given else _in_slice(target, given, replay)
+            )
+    except MalformedError as error:
+        raise AuditError(printable(f"{target or 'The ledger'} does not verify: {error}.")) from error
+    print("\n".join(map(printable, lines)))
+
+
+def _in_slice(target: str | None, given: list["PublicKey"], replay: bool) -> Iterator[str]:
+    from airflow_amr.slice.verification import check_ledger
+
+    with Slice(Settings.from_environment()) as amr:
+        keys = given or keys_of(amr)
+        if not keys and (target or not any(amr.home.glob("heads/*.json"))):
+            raise UsageError(
+                f"The slice in {amr.home} has signed nothing. Set AMR_HOME to the one that ran the job, "
+                "or give --key a file with what `amr key` prints there."
+            )
+        if target:
+            yield from _check_target(target, keys, replay, amr)
+            return
+        length, vouched = check_ledger(amr, keys)
+    yield f"The ledger verifies: {length:,} entries, each following from the last, with every verdict signed."
+    yield f"Signed heads outside the database rule out a cut within the first {vouched:,}."
+
+
+def _check_target(target: str, keys: list["PublicKey"], replay: bool, amr: Slice | None) -> Iterator[str]:
+    from airflow_amr.storage import filesystems
+
+    url = amr.locate(target, amr.working_folder) if amr else filesystems.resolve(target, str(Path.cwd()))
+    filesystem, path = filesystems.locate(url)
+    if filesystem.isfile(path):
+        return _check_evidence(url, keys, replay)
+    if not filesystem.isdir(path):
+        raise UsageError(f"There is no output folder or evidence file at {url}.")
+    if replay:
+        raise UsageError("--replay is for evidence. An output does not hold its job's programs and input.")
+    return _check_output(url, keys, amr)
+
+
+def _check_output(url: str, keys: list["PublicKey"], amr: Slice | None) -> Iterator[str]:
+    from airflow_amr.slice.verification import check_in_ledger, check_output
+
+    checked = check_output(url, keys)
+    manifest, policy = checked.manifest, checked.manifest.policy
+    yield f"{url} verifies: its {sum(part.rows for part in manifest.parts):,} lines match the signed manifest."
+    yield f"Job {manifest.job.id} published it at {manifest.published}, to {manifest.output}."
+    if manifest.job.drill:
+        yield str(manifest.job.drill)
+    if not policy:
+        yield "It is unaudited: nothing rules out a wrong computation."
+    else:
+        findings = (stage for attempt in manifest.attempts for stage in attempt.stages)
+        yield from dict.fromkeys(f"{finding.stage}: {finding.promise(policy)}." for finding in findings)
+        yield f"The audit {TRUST_WORDS[manifest.trust]}."
+    if not checked.provenance_checked:
+        yield f"Its provenance was not checked: {manifest.provenance} is not there."
+    if amr and check_in_ledger(amr, checked):
+        yield "The ledger's chain still reaches the head that the manifest carries."
+
+
+def _check_evidence(url: str, keys: list["PublicKey"], replay: bool) -> Iterator[str]:
+    from airflow_amr.audit.evidence import CheckedEvidence
+    from airflow_amr.replay.confine import can_confine
+    from airflow_amr.storage import filesystems
+
+    if replay and not can_confine():
+        raise UsageError("This system cannot confine the evidence's programs. Use --replay on Linux with Landlock.")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, filesystems.open_read(url) as stream:
+        evidence = CheckedEvidence(stream, keys, Path(scratch))
+        if replay:
+            evidence.replay()
+    index, verdict = evidence.index, evidence.verdict
+    yield f"{url} verifies: {verdict.worker} was wrong in {verdict.attempt} of job {verdict.job} ({index.name})."
+    if index.order.job.drill:
+        yield str(index.order.job.drill)
+    yield evidence.finding.reason
+    yield f"{evidence.witness.worker} gave the auditor's output."
+    yield f"It rests on {BASIS_WORDS[index.rests_on]}."
+    program = ROLES[evidence.finding.stage]
+    yield "A replay here gave the auditor's output too." if replay else f"The {program} was not run; --replay runs it."
+    if index.differences:
+        yield from _listed(index.differences)
+
+
+def _listed(differences: Differences) -> Iterator[str]:
+    def text(row: bytes) -> str:
+        return row.decode(errors="replace")
+
+    altered = [f"{text(right)}  ->  {text(wrong)}" for right, wrong in differences.altered]
+    for kind, count, rows in (
+        ("dropped", differences.dropped_count, list(map(text, differences.dropped))),
+        ("altered", differences.altered_count, altered),
+        ("invented", differences.invented_count, list(map(text, differences.invented))),
+    ):
+        if count:
+            yield f"{count:,} {kind}{', such as' if count > _LISTED_ROWS else ''}:"
+            yield from (f"  {row}" for row in rows[:_LISTED_ROWS])

@@ -1,0 +1,52 @@
+"""How workers stand across jobs, what they have touched, and their release. The command line and the UI share these."""
+
+from airflow_amr.ledger import datasets, workers
+from airflow_amr.ledger.datasets import DatasetRecord
+from airflow_amr.ledger.workers import Event, Worker
+from airflow_amr.model.errors import UsageError
+from airflow_amr.model.value import Value
+from airflow_amr.slice.slice import Slice
+
+
+class Affected(Value):
+    dataset: DatasetRecord
+    direct: bool
+    """The worker did some of its tasks. Otherwise it was derived from such a dataset."""
+
+
+def workers_of(amr: Slice) -> list[Worker]:
+    with amr.ledger.reading() as db:
+        return workers.everyone(db)
+
+
+def history(amr: Slice, name: str) -> list[Event]:
+    with amr.ledger.reading() as db:
+        return workers.events(db, name)
+
+
+def evidence_against(amr: Slice, name: str) -> list[str]:
+    with amr.ledger.reading() as db:
+        return workers.evidence(db, name)
+
+
+def affected(amr: Slice, name: str) -> list[Affected]:
+    """The datasets that hold the worker's accepted work, then those derived from them, however indirectly."""
+    with amr.ledger.reading() as db:
+        found = [Affected(each, True) for each in datasets.where(db, workers.touched_by(name))]
+        newest, seen = list(found), {each.dataset.digest for each in found}
+        while newest:
+            derived = datasets.where(db, workers.derived_from(newest.pop().dataset.digest))
+            fresh = [Affected(each, False) for each in derived if each.digest not in seen]
+            seen.update(each.dataset.digest for each in fresh)
+            found += fresh
+            newest += fresh
+    return found
+
+
+def release(amr: Slice, name: str, who: str, why: str) -> None:
+    if not (who.strip() and why.strip()):
+        raise UsageError("A release is recorded with who made it and why. Give both.")
+    with amr.ledger.writing() as db:
+        if workers.standings(db).get(name, "trusted") == "trusted":
+            raise UsageError(f"{name} is neither quarantined nor a suspect. `amr workers` lists those that are.")
+        workers.set_standing(db, name, "trusted", who.strip(), why.strip())
