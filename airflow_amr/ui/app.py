@@ -1,0 +1,75 @@
+"""The pages as one application. Airflow leaves a plugin's routes open, so every one of ours sits behind the login."""
+
+import mimetypes
+
+from airflow.api_fastapi.core_api.security import requires_authenticated
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException as AnyHTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from airflow_amr.model.errors import AmrError, OutageError
+from airflow_amr.tracing import WithheldError
+from airflow_amr.ui import rendering
+from airflow_amr.ui.pages import findings, jobs, overview, records, runs, workers
+from airflow_amr.ui.slices import Slices
+
+# The frame shares Airflow's origin, so a script that a record smuggled in would act as the user.
+POLICY = (
+    "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; form-action 'self'; "
+    "frame-ancestors 'self'; base-uri 'none'"
+)
+_HEADERS = {
+    "content-security-policy": POLICY,
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-store",
+}
+_STATUS: dict[type[Exception], int] = {WithheldError: 403, OutageError: 503}
+
+
+def create_app() -> FastAPI:
+    app = FastAPI(openapi_url=None, dependencies=[Depends(requires_authenticated())])
+    app.state.slices = Slices()
+    for page in (overview, runs, jobs, findings, records, workers):
+        app.include_router(page.router)
+    app.get("/static/{name}")(_static)
+    for error in (AnyHTTPException, RequestValidationError, AmrError):
+        app.add_exception_handler(error, _refuse)
+    app.add_middleware(_Guarded)
+    return app
+
+
+def _static(name: str) -> Response:
+    if name not in rendering.STATIC:
+        raise HTTPException(404)
+    headers = {"cache-control": "private, max-age=31536000, immutable"}  # its address changes when it does
+    return Response(rendering.STATIC[name], headers=headers, media_type=mimetypes.guess_type(name)[0])
+
+
+def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, AnyHTTPException):
+        status, detail = error.status_code, error.detail
+    elif isinstance(error, RequestValidationError):
+        status, detail = 422, " ".join(f"{each['loc'][-1]}: {each['msg']}." for each in error.errors())
+    else:
+        status, detail = _STATUS.get(type(error), 409), str(error)
+    visit = getattr(request.state, "visit", None)
+    data = {"status": status, "detail": detail, "down": visit.down() if visit else []}
+    return rendering.respond(request, "refusal", data, status)
+
+
+class _Guarded:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                for name, value in _HEADERS.items():
+                    headers.setdefault(name, value)
+            await send(message)
+
+        await self._app(scope, receive, send_guarded)
