@@ -29,6 +29,8 @@ class Plan(Value):
     audit_folder: str
     properties: dict[str, str] = {}
     """For the engine, without credentials."""
+    overwrite: bool = False
+    side_files: tuple[str, ...] = ()
 
     @property
     def maps(self) -> list[str]:

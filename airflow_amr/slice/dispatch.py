@@ -37,6 +37,7 @@ class Dispatcher:
     def __init__(self, job: TrackedJob) -> None:
         self._job, self._engine = job, job.amr.engine
         self.live: dict[str, Wave] = {}
+        self._seen: set[str] = set()
         for record in [record for record in job.waves.values() if record.live]:
             wave = job.wave(record)
             if self._engine.attach(wave):
@@ -89,8 +90,9 @@ class Dispatcher:
         for wave in list(self.live.values()):
             status = self._engine.poll(wave)
             for ended in status.ended:
-                if (attempt := self._job.find(ended.attempt)).state == "running":
+                if ended.attempt not in self._seen and (attempt := self._job.find(ended.attempt)).state == "running":
                     self._pin(attempt, ended, wave)
+                self._seen.add(ended.attempt)
             if status.done:
                 self._close(wave, "lost", status.reason or "its wave ended without it")
                 del self.live[wave.id]

@@ -26,6 +26,8 @@ from airflow_amr.model.verdict import Policy
 from airflow_amr.provenance.capture import Pages
 from airflow_amr.replay.rows import part_rows
 from airflow_amr.slice.cleanup import remove_work
+from airflow_amr.slice.head import record_head
+from airflow_amr.slice.lease import refuse_foreign
 from airflow_amr.slice.settings import cores
 from airflow_amr.slice.swap import recover, sibling, swap
 from airflow_amr.slice.tracking import TrackedJob
@@ -49,12 +51,14 @@ def publish(job: TrackedJob, accepted: list[Attempt], policy: Policy | None) -> 
         with job.writing() as db:
             jobs.update(db, job.id, dataset=dataset.digest)
         with job.writing() as db:
+            refuse_foreign(output, job.plan.owner, job.plan.overwrite)  # something may have come since submission
             swapping = True
             swap(staged, output)
             datasets.record_published(db, dataset)
     finally:
         if not swapping:
             filesystems.remove(staged)
+    record_head(amr)
     recover(amr, output)
     remove_work(dataset.manifest, keep_for_refinement=True)
 
@@ -113,6 +117,7 @@ class _Staging:
             plan.audit_folder,
             self._apart,
             head,
+            side_files=plan.side_files,
         )
         sealed = seal(
             manifest, {part.name: part.blob.digest for part in parts} or {STATEMENTS_NAME: statements.digest}, amr.key

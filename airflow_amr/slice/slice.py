@@ -18,7 +18,15 @@ if TYPE_CHECKING:
     from airflow_amr.ledger.database import Ledger
     from airflow_amr.storage.signing import SigningKey
 
-_PRELOADED = ("airflow_amr.engines.embedded", "airflow_amr.audit.auditor", "airflow_amr.storage.formats.text")
+_PRELOADED = (
+    "airflow_amr.engines.embedded",
+    "airflow_amr.audit.auditor",
+    # These would otherwise be imported on first use, by every task again.
+    "airflow_amr.storage.formats.text",
+    "numpy.ma",
+    "numpy.random",
+    "concurrent.futures.thread",
+)
 
 
 class Slice:
@@ -116,7 +124,7 @@ class Slice:
         if self.settings.engine == "hadoop":
             from airflow_amr.engines.hadoop.engine import HadoopEngine
 
-            return HadoopEngine(self.settings.cluster, self.root, self.pool.scratch)
+            return HadoopEngine(self.settings.cluster, self.root, self.home / "submissions")
         from airflow_amr.engines.embedded import EmbeddedEngine
 
         key_of = cache(lambda worker: self._enrolled(worker, self.key.derive(worker)))

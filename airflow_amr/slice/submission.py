@@ -21,6 +21,7 @@ from airflow_amr.model.value import Blob, value_digest
 from airflow_amr.model.verdict import Policy, Trust
 from airflow_amr.planning.bundle import check_programs, write_bundle
 from airflow_amr.planning.dialect import parse
+from airflow_amr.planning.functions import Functions
 from airflow_amr.planning.property_names import CREDENTIAL
 from airflow_amr.planning.splits import plan_splits
 from airflow_amr.slice import lease
@@ -35,11 +36,21 @@ from airflow_amr.storage.datasets import Dataset, find_dataset
 log = logging.getLogger(__name__)
 
 
-def read_command(amr: Slice, args: str | Sequence[str], files_base: str, data_base: str | None = None) -> Request:
+def read_command(
+    amr: Slice,
+    args: str | Sequence[str],
+    files_base: str,
+    data_base: str | None = None,
+    functions: Functions | None = None,
+) -> Request:
     """The request in a Hadoop Streaming command. Relative data paths start at `data_base`, or else the slice's root."""
     with storage_outages():
         request = parse(
-            args, files_base=files_base, data_base=data_base or amr.root, default_system=amr.default_filesystem
+            args,
+            files_base=files_base,
+            data_base=data_base or amr.root,
+            default_system=amr.default_filesystem,
+            functions=functions,
         )
     for warning in request.warnings:
         log.warning("Warning: %s", warning)
@@ -60,6 +71,9 @@ def submit(
 
     With no `policy` the job is neither captured nor audited.
     """
+    if drill:
+        drill.check(request.recipe, policy)
+    amr.key  # noqa: B018 (this refuses another slice's ledger)
     with storage_outages(), tempfile.NamedTemporaryFile(dir=amr.pool.scratch) as snapshot:
         check_programs(request, _search_path(amr, request))
         splits = _with_datasets(plan_splits(request))
@@ -77,6 +91,8 @@ def submit(
             return same[-1].plan.job.id
 
         plan = _plan(amr, request, owner, splits, output, bundle, policy is not None, drill)
+        shipped = tuple(file.link for file in request.side_files if file.content is None)
+        plan = replace(plan, overwrite=overwrite, side_files=shipped)
         with amr.ledger.writing() as db:
             displaced = lease.take(db, output, owner, overwrite)
             jobs.add(db, JobRecord(plan, "running", policy, fingerprint, amr.holder), audit_task_id)

@@ -9,7 +9,7 @@ import secrets
 
 from airflow_amr.ledger import datasets, jobs
 from airflow_amr.model.errors import UsageError
-from airflow_amr.model.manifest import METADATA_FOLDER
+from airflow_amr.model.manifest import METADATA_FOLDER, SUCCESS_NAME
 from airflow_amr.model.value import digest_of
 from airflow_amr.slice.cleanup import remove_work
 from airflow_amr.slice.slice import Slice
@@ -82,6 +82,7 @@ def _clear_away(amr: Slice, folder: str) -> None:
         dataset = None
     if dataset:
         _retire(amr, dataset)
+    filesystems.remove(f"{folder}/{SUCCESS_NAME}")  # first, for a reader that still has the folder open
     filesystems.remove(folder)
 
 

@@ -97,7 +97,9 @@ def _open_untrusted(url: str) -> IO[bytes]:
 def read_small(url: str, digest: str, limit: int) -> bytes:
     with _open_untrusted(url) as stream:
         data = stream.read(limit + 1)
-    if len(data) > limit or digest_of(data) != digest:
+    if len(data) > limit:
+        raise DamagedError(f"{url} is larger than the limit of {limit >> 20} MiB", url)
+    if digest_of(data) != digest:
         raise DamagedError(f"{url} does not match its digest", url)
     return data
 

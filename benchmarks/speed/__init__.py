@@ -1,0 +1,1 @@
+"""Audited, traced jobs against the same programs on other engines."""

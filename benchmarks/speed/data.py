@@ -1,0 +1,81 @@
+"""Seeded inputs of any size: `python -m benchmarks.speed.data KIND BYTES PATH`."""
+
+import gzip
+import sys
+from collections.abc import Callable, Iterator
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_amr.storage.lines import bytes_of
+
+DICTIONARY = Path("/usr/share/dictd/gcide.dict.dz")
+_BATCH = 50_000
+
+
+def text(size: int) -> Iterator[bytes]:
+    """Debian's dict-gcide, 40 MB, over and over."""
+    if not DICTIONARY.exists():
+        raise SystemExit("The word counts need Debian's package dict-gcide.")
+    words = gzip.decompress(DICTIONARY.read_bytes()) + b"\n"
+    while True:
+        yield words
+
+
+def records(size: int) -> Iterator[bytes]:
+    """100 bytes each: a random key of 10 letters, a tab, and a value."""
+    for seed in count():
+        rows = np.random.default_rng(seed).integers(ord("a"), ord("z") + 1, (_BATCH, 100), np.uint8)
+        rows[:, 10], rows[:, 99] = ord("\t"), ord("\n")
+        yield rows.tobytes()
+
+
+def _lines(*columns: str | np.ndarray) -> bytes:
+    parts = [each if isinstance(each, str) else pa.array(each).cast(pa.string()) for each in columns]
+    return bytes(bytes_of(pc.binary_join_element_wise(*parts, "\n", "").cast(pa.large_binary())))
+
+
+def logs(size: int) -> Iterator[bytes]:
+    """JSON events of 8 services with 5 statuses."""
+    for seed in count():
+        draw = np.random.default_rng(seed)
+        yield _lines(
+            '{"time":', 1_700_000_000 + seed * _BATCH + np.arange(_BATCH),
+            ',"service":"service-', draw.integers(8, size=_BATCH),
+            '","path":"/items/', draw.integers(10**6, size=_BATCH),
+            '","status":', draw.choice([200, 304, 404, 500, 503], _BATCH, p=[0.8, 0.1, 0.05, 0.03, 0.02]),
+            ',"bytes":', draw.integers(50_000, size=_BATCH),
+            ',"agent":"Mozilla/5.0 (X11; Linux x86_64) Firefox/', draw.integers(100, 140, _BATCH), '.0"}',
+        )  # fmt: skip
+
+
+def orders(size: int) -> Iterator[bytes]:
+    """Users, then their orders, of which one user has 30%."""
+    users = np.arange(size // 1000)
+    yield _lines("user,u", users, ",Customer number ", users)
+    for seed in count():
+        draw = np.random.default_rng(seed)
+        buyers = np.where(draw.random(_BATCH) < 0.3, 7, draw.choice(users, _BATCH))
+        yield _lines(
+            "order,u", buyers, ",order ", seed * _BATCH + np.arange(_BATCH),
+            " of item ", draw.integers(10**6, size=_BATCH), " at a price of ", draw.integers(10**4, size=_BATCH),
+        )  # fmt: skip
+
+
+def write(generator: Callable[[int], Iterator[bytes]], size: int, path: Path) -> None:
+    """Whole lines, of at most `size` bytes in all."""
+    with path.with_suffix(".draft").open("wb") as stream:
+        for chunk in generator(size):
+            room = size - stream.tell()
+            stream.write(chunk[: chunk.rfind(b"\n", 0, room) + 1])
+            if len(chunk) >= room:
+                break
+    path.with_suffix(".draft").rename(path)
+
+
+if __name__ == "__main__":
+    kind, size, path = sys.argv[1:]
+    write({each.__name__: each for each in (text, records, logs, orders)}[kind], int(size), Path(path))

@@ -1,0 +1,53 @@
+"""Runs commands and says what they cost."""
+
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+Command = Sequence[str | Path]
+
+
+@dataclass
+class Cost:
+    seconds: float = 0
+    peak_bytes: int = 0
+    """Of the largest single process."""
+    program_seconds: float = 0
+    """CPU time of the user's own programs, where the peer runs them as processes of its own."""
+
+    def add(self, other: "Cost") -> None:
+        self.seconds += other.seconds
+        self.peak_bytes = max(self.peak_bytes, other.peak_bytes)
+        self.program_seconds += other.program_seconds
+
+
+def pipeline(commands: Sequence[Command], cwd: Path, output: Path | None = None, programs: Iterable[int] = ()) -> Cost:
+    """Run the commands joined by pipes. `programs` are the indices of the user's own."""
+    with tempfile.TemporaryFile() as errors, (output or Path(os.devnull)).open("wb") as last:
+        began, processes, source = time.perf_counter(), [], None
+        for command in commands:
+            sink = last if command is commands[-1] else subprocess.PIPE
+            processes.append(subprocess.Popen(command, cwd=cwd, stdin=source, stdout=sink, stderr=errors))
+            if source:
+                source.close()
+            source = processes[-1].stdout
+        ends = [os.wait4(process.pid, 0)[1:] for process in processes]
+        seconds = time.perf_counter() - began
+        for process, (status, _) in zip(processes, ends, strict=True):
+            process.returncode = os.waitstatus_to_exitcode(status)
+            if process.returncode:
+                errors.seek(0)
+                raise SystemExit(f"{process.args} failed:\n{errors.read()[-3000:].decode(errors='replace')}")
+    cpu = sum(ends[index][1].ru_utime + ends[index][1].ru_stime for index in programs)
+    return Cost(seconds, 1024 * max(usage.ru_maxrss for _, usage in ends), cpu)
+
+
+def digest_of_lines(output: Path) -> str:
+    """Equal for outputs that hold the same lines, whatever their order, their files and their trailing tabs."""
+    script = 'find "$1" -name "part-*" -exec cat {} + | sed "s/\\t$//" | sort -S 1G | sha256sum'
+    environment = os.environ | {"LC_ALL": "C"}
+    return subprocess.check_output(["sh", "-c", script, "sh", output], env=environment, text=True).split()[0]
