@@ -1,9 +1,12 @@
 """Files by URL. A local file's URL is its absolute path."""
 
 import getpass
+import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 _options_by_scheme: dict[str, dict[str, Any]] = {}
+_scoped_options: ContextVar[Mapping[str, Mapping[str, Any]]] = ContextVar("storage options")
 
 
 def configure(options_by_scheme: Mapping[str, Mapping[str, Any]]) -> None:
@@ -23,10 +27,21 @@ def configure(options_by_scheme: Mapping[str, Mapping[str, Any]]) -> None:
     `hdfs` takes the arguments of `RpcHdfs`. `webhdfs` takes those of `WebHdfs`, and `serves`: the `hdfs://host:port`
     whose URLs this process reaches through those endpoints. Any other scheme takes fsspec's options.
     """
-    for scheme, options in options_by_scheme.items():
-        if _options_by_scheme.get(scheme) != options:
-            _options_by_scheme[scheme] = dict(options)
-            _connect_hdfs.cache_clear()
+    _options_by_scheme.update({scheme: dict(options) for scheme, options in options_by_scheme.items()})
+
+
+@contextmanager
+def using(options_by_scheme: Mapping[str, Mapping[str, Any]]) -> Iterator[None]:
+    """These options in place of the process's, for one thread or task of a server that holds several slices."""
+    token = _scoped_options.set(options_by_scheme)
+    try:
+        yield
+    finally:
+        _scoped_options.reset(token)
+
+
+def _options(scheme: str) -> Mapping[str, Any]:
+    return _scoped_options.get(_options_by_scheme).get(scheme, {})
 
 
 def scheme_of(url: str) -> str:
@@ -72,24 +87,24 @@ def locate(url: str) -> tuple["AbstractFileSystem", str]:
         return fsspec.filesystem("file"), url
     if _is_hdfs(url):
         origin, path = split_origin(url)
-        return _connect_hdfs(origin, os.getpid()), path
+        return _connect_hdfs(origin, json.dumps([_options("hdfs"), _options("webhdfs")]), os.getpid()), path
     try:
-        filesystem, path = fsspec.url_to_fs(url, **_options_by_scheme.get(scheme_of(url), {}))
+        filesystem, path = fsspec.url_to_fs(url, **_options(scheme_of(url)))
     except (ImportError, ValueError) as error:
         raise UsageError(f"Cannot open {url}: {error}") from error
     return filesystem, path
 
 
 @cache
-def _connect_hdfs(origin: str, process: int) -> "AbstractFileSystem":
-    """One client for each file system and process, since a forked child cannot use its parent's."""
+def _connect_hdfs(origin: str, options: str, process: int) -> "AbstractFileSystem":
+    """One client for each file system, set of options and process, since a forked child cannot use its parent's."""
     scheme, _, authority = origin.partition("://")
-    web = dict(_options_by_scheme.get("webhdfs", {}))
+    rpc, web = json.loads(options)
     serves = web.pop("serves", None)
     if origin != serves and not scheme.endswith("webhdfs"):
         from airflow_amr.storage.hdfs_rpc import RpcHdfs
 
-        return RpcHdfs(origin, **_options_by_scheme.get("hdfs", {}))
+        return RpcHdfs(origin, **rpc)
 
     from airflow_amr.storage.hdfs_web import WebHdfs
 

@@ -1,3 +1,33 @@
+import secrets
+
+import pytest
+
+from airflow_amr.storage import filesystems
+from tests.cluster.support import ClusterBench, Gate
 from tools.cluster.fixtures import cluster, hdfs_folder
 
 __all__ = ["cluster", "hdfs_folder"]
+
+
+@pytest.fixture(autouse=True)
+def forget_storage_options():
+    yield
+    filesystems.configure({"hdfs": {}, "webhdfs": {}})
+
+
+@pytest.fixture
+def data(hdfs_folder):
+    return f"{hdfs_folder}/{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def bench(tmp_path, data):
+    with ClusterBench(tmp_path, data) as bench:
+        yield bench
+
+
+@pytest.fixture
+def gate(tmp_path):
+    gate = Gate(tmp_path)
+    yield gate
+    gate.open()

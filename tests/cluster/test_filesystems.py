@@ -14,12 +14,6 @@ RPC, WEB = "hdfs://localhost:8020", "http://localhost:9870"
 AWKWARD = ["a b", "100%", "%41", "a+b", "[ab]*", "{a,b}", "why?", "#1", "a;b", "k=v&x", "é"]
 
 
-@pytest.fixture(autouse=True)
-def forget_options():
-    yield
-    fs.configure({"hdfs": {}, "webhdfs": {}})
-
-
 @pytest.fixture
 def dead_port():
     with socket.socket() as unused:
@@ -128,6 +122,14 @@ def test_an_outage_is_not_a_missing_file(cluster, scheme, dead_port):
     with pytest.raises(OSError, match=str(dead_port)) as caught:
         fs.exists(f"{scheme}://localhost:{dead_port}/a")
     assert not isinstance(caught.value, FileNotFoundError)
+
+
+def test_a_servers_slices_do_not_share_credentials(hdfs_folder):
+    fs.make_folder(f"{hdfs_folder}/open", 0o777)
+    act_as("first")
+    with fs.using({"webhdfs": {"endpoints": [WEB], "serves": RPC, "user": "second"}}):
+        assert fs.acting_user(f"{hdfs_folder}/open") == "second"
+    assert fs.acting_user(f"{hdfs_folder}/open") == "first"
 
 
 def test_webhdfs_moves_on_to_the_next_namenode(hdfs_folder, dead_port):

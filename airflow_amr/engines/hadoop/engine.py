@@ -7,9 +7,10 @@ from pathlib import Path
 from airflow_amr.engines.base import Wave, WaveStatus
 from airflow_amr.engines.hadoop import client, conf
 from airflow_amr.engines.hadoop.batch import Batch, count_containers, share_out
-from airflow_amr.engines.hadoop.follower import Follower, no_host_left
+from airflow_amr.engines.hadoop.follower import Follower
 from airflow_amr.engines.hadoop.properties import chosen_properties, container_mb, eligible_nodes, wave_properties
 from airflow_amr.engines.hadoop.shipping import ship
+from airflow_amr.engines.hadoop.stranding import no_host_left, why_stranded
 from airflow_amr.engines.hadoop.yarn import Yarn
 from airflow_amr.model.cluster import ClusterSettings
 from airflow_amr.model.errors import OutageError, UsageError
@@ -49,7 +50,7 @@ class HadoopEngine:
         chosen = chosen_properties(wave, self._settings.properties)
         nodes = eligible_nodes(self._yarn.nodes(), wave, self._site | chosen)
         if not nodes:
-            raise OutageError(no_host_left(wave, set()))
+            raise OutageError(no_host_left(wave))
         memory_mb = container_mb(wave, chosen, self._site, nodes)
         containers = count_containers(wave.orders, room=sum(node.memory_mb // memory_mb for node in nodes))
         hdfs = {name: value for name, value in (self._site | chosen).items() if name.startswith(_HDFS_CLIENT)}
@@ -78,8 +79,13 @@ class HadoopEngine:
 
     def poll(self, wave: Wave) -> WaveStatus:
         if wave.id not in self._followers:
-            properties = self._site | chosen_properties(wave, self._settings.properties)
-            self._followers[wave.id] = Follower(wave, self._yarn, properties, lambda: self.kill(wave.id))
+            chosen = chosen_properties(wave, self._settings.properties)
+            self._followers[wave.id] = Follower(
+                wave,
+                self._yarn,
+                lambda application: why_stranded(wave, application, self._yarn, chosen, self._site),
+                lambda: self.kill(wave.id),
+            )
         return self._followers[wave.id].poll()
 
     def kill(self, wave_id: str) -> None:

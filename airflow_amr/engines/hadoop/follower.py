@@ -2,11 +2,10 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from airflow_amr.engines.base import Ended, Wave, WaveStatus
 from airflow_amr.engines.hadoop.batch import MAX_REASON_CHARACTERS, Outcome, read_report, share_out
-from airflow_amr.engines.hadoop.properties import eligible_nodes
 from airflow_amr.engines.hadoop.yarn import Application, Attempt, Task, Yarn
 from airflow_amr.model.errors import OutageError
 from airflow_amr.model.job import Order
@@ -21,8 +20,10 @@ _OUTAGE_SECONDS = 60
 
 
 class Follower:
-    def __init__(self, wave: Wave, yarn: Yarn, properties: Mapping[str, str], kill: Callable[[], None]) -> None:
-        self._wave, self._yarn, self._properties, self._kill = wave, yarn, properties, kill
+    def __init__(
+        self, wave: Wave, yarn: Yarn, why_stranded: Callable[[Application], str | None], kill: Callable[[], None]
+    ) -> None:
+        self._wave, self._yarn, self._why_stranded, self._kill = wave, yarn, why_stranded, kill
         self._ended: dict[int, list[Ended]] = {}
         self._status = WaveStatus((), done=False)
         self._began = self._last_round = self._last_hope = self._last_answer = time.monotonic()
@@ -116,25 +117,16 @@ class Follower:
             self._said = progress
 
     def _end_if_stranded(self, application: Application) -> str | None:
-        """Hadoop waits for ever for a host that it may use."""
-        hosts = {node.host for node in eligible_nodes(self._yarn.nodes(), self._wave, self._properties)}
-        # Without barred hosts, Hadoop ignores a blacklist that has grown too long.
-        failing = hosts & self._yarn.blacklist(application) if self._wave.avoid else set()
-        if hosts - failing:
+        reason = self._why_stranded(application)
+        if not reason:
             self._last_hope = time.monotonic()
         if self._has_hope():
             return None
         self._kill()
-        return no_host_left(self._wave, failing)
+        return reason
 
     def _has_hope(self) -> bool:
         return time.monotonic() - self._last_hope < _GRACE_SECONDS
-
-
-def no_host_left(wave: Wave, failing: set[str]) -> str:
-    causes = [("Barred", wave.avoid), ("Containers failed on", failing)]
-    named = "".join(f" {cause}: {', '.join(sorted(hosts))}." for cause, hosts in causes if hosts)
-    return f"No host is left for this job.{named} No other NodeManager that it may use is running."
 
 
 def _diagnosis(attempt: Attempt) -> str:

@@ -23,6 +23,7 @@ from airflow_amr.model.value import Value, value_digest
 _LIBRARIES = "cloudpickle cryptography fsspec hdfs-native msgspec numpy psutil pyarrow requests"
 _OWN_FILES = (
     "__init__.py",
+    "functions.py",
     "model/**/*",
     "storage/**/*",
     "runtime/**/*",

@@ -8,6 +8,8 @@ from airflow_amr.engines.hadoop.batch import MAX_STATUS_CHARACTERS
 from airflow_amr.engines.hadoop.yarn import Node
 from airflow_amr.model.errors import UsageError
 
+WAVE_TAG = "amr-wave"
+
 # These describe the user's computation, which is the runtime's to carry out. Applied to a wave they would break it.
 _COMPUTATION = re.compile(
     r"""(stream|amr|textinputformat)\.
@@ -79,7 +81,7 @@ def wave_properties(
         ),
         "mapreduce.map.java.opts": _quick_start(task_options, known.get("mapreduce.admin.map.child.java.opts", "")),
         "mapreduce.job.name": wave.name or wave.id,
-        "mapreduce.job.tags": ",".join(filter(None, [wave.id, known.get("mapreduce.job.tags")])),
+        "mapreduce.job.tags": ",".join(filter(None, [wave.id, WAVE_TAG, known.get("mapreduce.job.tags")])),
         "mapreduce.map.memory.mb": str(memory_mb),
         "mapreduce.input.lineinputformat.linespermap": "1",
         "mapreduce.task.max.status.length": str(MAX_STATUS_CHARACTERS),

@@ -22,6 +22,7 @@ class Node(_Reply):
     rack: str
     used_mb: int = msgspec.field(name="usedMemoryMB")
     free_mb: int = msgspec.field(name="availMemoryMB")
+    num_containers: int = 0
     node_labels: list[str] | str = ""
 
     @property
@@ -39,6 +40,13 @@ class Application(_Reply):
     started_time: int
     tracking_url: str = ""
     diagnostics: str = ""
+    application_tags: str = ""
+    master_node_id: str = ""
+    running_containers: int = 0
+
+    @property
+    def master_host(self) -> str:
+        return self.master_node_id.rpartition(":")[0]
 
     @property
     def job(self) -> str:
@@ -99,8 +107,14 @@ class Yarn:
         return _listed(self._ask_manager("GET", "nodes", states="RUNNING"), "nodes", "node", Node)
 
     def applications(self, tag: str) -> list[Application]:
+        return self._applications(applicationTags=tag)
+
+    def running_jobs(self) -> list[Application]:
+        return self._applications(states="RUNNING", applicationTypes="MAPREDUCE")
+
+    def _applications(self, **query: str) -> list[Application]:
         """Oldest first."""
-        found = _listed(self._ask_manager("GET", "apps", applicationTags=tag), "apps", "app", Application)
+        found = _listed(self._ask_manager("GET", "apps", None, **query), "apps", "app", Application)
         return sorted(found, key=lambda application: application.started_time)
 
     def blacklist(self, application: Application) -> set[str]:

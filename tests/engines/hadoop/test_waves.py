@@ -7,7 +7,8 @@ import pytest
 from airflow_amr.engines.base import Wave
 from airflow_amr.engines.hadoop.batch import Outcome, count_containers, read_report, share_out, write_report
 from airflow_amr.engines.hadoop.properties import chosen_properties, container_mb, eligible_nodes, wave_properties
-from airflow_amr.engines.hadoop.yarn import Node
+from airflow_amr.engines.hadoop.stranding import must_yield
+from airflow_amr.engines.hadoop.yarn import Application, Node
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import InputFile, Job, Order, Split, task_name
 from airflow_amr.model.recipe import Program, Recipe
@@ -16,7 +17,7 @@ from airflow_amr.model.value import Blob
 MB = 1 << 20
 DIGEST = "ab" * 32
 JOB = Job("job", Recipe(Program()), Blob(DIGEST, 0), "hdfs://nn/work", 0, True, {})
-NODES = [Node("a", "/r1", 0, 4096), Node("b", "/r2", 1024, 1024), Node("gpu", "/r2", 0, 8192, ["gpu"])]
+NODES = [Node("a", "/r1", 0, 4096), Node("b", "/r2", 1024, 1024), Node("gpu", "/r2", 0, 8192, 0, ["gpu"])]
 
 
 def maps(sizes):
@@ -102,3 +103,13 @@ def test_a_sites_garbage_collector_is_not_doubled():
     properties = wave_properties(Wave("w", maps([1])), {}, site, NODES, 1024)
     assert "SerialGC" not in properties["mapreduce.map.java.opts"]
     assert "SerialGC" in properties["yarn.app.mapreduce.am.command-opts"]
+
+
+def test_only_the_youngest_wave_yields_and_only_when_idle_masters_fill_the_hosts():
+    def job(name, tags="w,amr-wave", containers=1):
+        return Application(name, "RUNNING", 0, "", "", tags, "a:8041", containers)
+
+    old, young, foreign = job("old"), job("young"), job("foreign", tags="")
+    full = [Node("a", "/r", 1536, 512, num_containers=3)]
+    assert [must_yield(each, full, [old, young, foreign]) for each in (old, young)] == [False, True]
+    assert not must_yield(young, full, [job("old", containers=2), young])

@@ -1,0 +1,46 @@
+"""The ways in which Hadoop would keep a wave waiting for ever."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+from airflow_amr.engines.base import Wave
+from airflow_amr.engines.hadoop.properties import WAVE_TAG, container_mb, eligible_nodes
+from airflow_amr.engines.hadoop.yarn import Application, Node, Yarn
+
+
+def why_stranded(
+    wave: Wave, application: Application, yarn: Yarn, chosen: Mapping[str, str], site: Mapping[str, str]
+) -> str | None:
+    """None if the wave can get on, even if only once other jobs have."""
+    eligible = eligible_nodes(yarn.nodes(), wave, {**site, **chosen})
+    # Without barred hosts, Hadoop ignores a blacklist that has grown too long.
+    blacklist = yarn.blacklist(application) if wave.avoid else set()
+    usable = [node for node in eligible if node.host not in blacklist]
+    if not usable:
+        return no_host_left(wave, [node.host for node in eligible])
+    if application.running_containers != 1:
+        return None
+    needed_mb = container_mb(wave, chosen, site, eligible)
+    if any(node.free_mb >= needed_mb for node in usable) or not must_yield(application, usable, yarn.running_jobs()):
+        return None
+    hosts = ", ".join(sorted(node.host for node in usable))
+    return f"No host has room for a container of {needed_mb} MB: masters that wait for room have filled {hosts}."
+
+
+def must_yield(application: Application, nodes: Sequence[Node], running: Sequence[Application]) -> bool:
+    """Whether the nodes hold nothing but idle masters, and this is the youngest wave among them."""
+    hosts = {node.host for node in nodes}
+    idle = [
+        each
+        for each in running
+        if each.running_containers == 1 and (each.master_host in hosts or each.id == application.id)
+    ]
+    masters = Counter(each.master_host for each in idle)
+    waves = [each.id for each in idle if WAVE_TAG in each.application_tags.split(",")]
+    return all(node.num_containers <= masters[node.host] for node in nodes) and waves[-1:] == [application.id]
+
+
+def no_host_left(wave: Wave, failing: Collection[str] = ()) -> str:
+    causes = [("Barred", wave.avoid), ("Containers failed on", failing)]
+    named = "".join(f" {cause}: {', '.join(sorted(hosts))}." for cause, hosts in causes if hosts)
+    return f"No host is left for this job.{named} No other NodeManager that it may use is running."

@@ -1,0 +1,94 @@
+"""A slice on the cluster, and a look at the cluster that does not go through the engine."""
+
+import secrets
+import textwrap
+import time
+
+import requests
+
+from airflow_amr.ledger import workers
+from airflow_amr.storage import filesystems
+from tests.support import Bench
+
+MAP_ONLY = "-mapper 'python3 mapper.py' -files mapper.py -numReduceTasks 0"
+MAP_REDUCE = "-mapper 'python3 mapper.py' -reducer 'python3 reducer.py' -files mapper.py,reducer.py -numReduceTasks 2"
+
+
+class ClusterBench(Bench):
+    """Programs are in a local folder, and data in a new one on HDFS. Every slice shares a root, and so a pack."""
+
+    def __init__(self, folder, data, root="hdfs://localhost:8020/tmp/amr-tests", **settings):
+        super().__init__(folder, engine="hadoop", root=root, **settings)
+        self.data, self.tag = data, f"test-{secrets.token_hex(4)}"
+
+    def put(self, text):
+        with filesystems.open_write(f"{self.data}/in.txt") as file:
+            file.write(text.encode())
+
+    def command(self, programs, output="out", properties=()):
+        defined = " ".join(f"-D {each}" for each in (f"mapreduce.job.tags={self.tag}", *properties))
+        return f"{defined} {programs} -input {self.data}/in.txt -output {self.data}/{output}"
+
+    def parts(self, output="out"):
+        parts = {}
+        for name in filesystems.list_names(f"{self.data}/{output}"):
+            if name.startswith("part-"):
+                with filesystems.open_read(f"{self.data}/{output}/{name}") as file:
+                    parts[name] = file.read()
+        return parts
+
+    def applications(self):
+        """This bench's, oldest first."""
+        found = ask(f"http://localhost:8088/ws/v1/cluster/apps?applicationTags={self.tag}")["apps"].get("app", [])
+        return sorted(found, key=lambda application: application["id"])
+
+    def quarantine(self, *hosts):
+        with self.amr.ledger.writing() as db:
+            for host in hosts:
+                workers.set_standing(db, host, "quarantined", "test", "for the test")
+
+    def standings(self):
+        with self.amr.ledger.reading() as db:
+            return workers.standings(db)
+
+
+def ask(url):
+    return requests.get(url, timeout=30).json()
+
+
+def master_host(application):
+    return application["amHostHttpAddress"].partition(":")[0]
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.2)
+    return found
+
+
+class Gate:
+    """Holds a program on its worker, silent, until the test lets it go on."""
+
+    def __init__(self, folder):
+        self._folder = folder / "gate"
+        self._folder.mkdir()
+
+    def before(self, program):
+        prelude = f"""
+            import os, pathlib, time
+            gate = pathlib.Path({str(self._folder)!r})
+            if os.environ["AMR_WORKER"] != "auditor":
+                (gate / os.environ["AMR_WORKER"]).write_text(str(os.getpid()))
+                while not (gate / "open").exists():
+                    time.sleep(0.1)
+        """
+        return textwrap.dedent(prelude) + program
+
+    def waiting(self):
+        """The process id of a program on each host that has reached the gate."""
+        return {path.name: int(pid) for path in self._folder.glob("node*") if (pid := path.read_text())}
+
+    def open(self):
+        (self._folder / "open").touch()
