@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +10,18 @@ from airflow.sdk import BaseOperator, XComArg
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 
 from airflow_amr.model.errors import AmrError, OutageError, UsageError
-from airflow_amr.model.verdict import Policy, replay_modes
-from airflow_amr.operators.arguments import is_known
+from airflow_amr.model.verdict import Policy
 from airflow_amr.operators.base import SliceOperator
+from airflow_amr.operators.policy import (
+    DEFAULT,
+    Notifier,
+    Replay,
+    check_unrendered_policy,
+    deadline_seconds,
+    notifiers_in,
+    policy_of,
+    setting,
+)
 from airflow_amr.operators.ticket import Ticket, read_tickets
 
 if TYPE_CHECKING:
@@ -20,11 +29,7 @@ if TYPE_CHECKING:
 
     from airflow_amr.slice.slice import Slice
 
-Notifier = Callable[["Context"], None]
-Replay = bool | str | Mapping[str, bool | str]
-
 MAX_SHARDS = 1024
-_DEFAULT = Policy()
 _SHARED_WITH_SHARDS = (
     *("queue", "pool", "pool_slots", "executor", "executor_config", "run_as_user", "priority_weight", "owner"),
     *("retries", "retry_delay", "execution_timeout", "on_failure_callback"),
@@ -39,8 +44,8 @@ class _AuditingOperator(SliceOperator):
         self,
         *,
         job: BaseOperator | MappedOperator | XComArg,
-        accountability: float | str = _DEFAULT.accountability,
-        tamper_rate: float | str = _DEFAULT.tamper_rate,
+        accountability: float | str = DEFAULT.accountability,
+        tamper_rate: float | str = DEFAULT.tamper_rate,
         replay: Replay | None = None,
         deadline: timedelta | float | None = None,
         **kwargs: Any,
@@ -49,7 +54,8 @@ class _AuditingOperator(SliceOperator):
         self.job: Any = job.output if isinstance(job, BaseOperator | MappedOperator) else job
         self.accountability, self.tamper_rate, self.replay = accountability, tamper_rate, replay
         self.deadline = deadline
-        policy_of(*(value if is_known(value) else None for value in (accountability, tamper_rate)), replay)
+        self.amr_conn_id = kwargs.get("amr_conn_id")  # the job's own slice wins over default_args
+        check_unrendered_policy(accountability, tamper_rate, replay)
         deadline_seconds(deadline)
 
     def _policy(self, amr: Slice, ticket: Ticket, context: Context) -> Policy:
@@ -59,12 +65,10 @@ class _AuditingOperator(SliceOperator):
         ticket.check_ledger(amr)
         with amr.ledger.reading() as db:
             record = jobs.get(db, ticket.job)
-        choices = (
-            self.replay,
-            setting(context["dag"].task_dict.get(record.plan.owner.task_id), "replay"),
-            record.policy and {str(stage): mode for stage, mode in record.policy.replay.items()},
-        )
-        return policy_of(self.accountability, self.tamper_rate, next((c for c in choices if c is not None), None))
+        job = context["dag"].task_dict.get(record.plan.owner.task_id)
+        # Only a mapped job's instances differ in what the DAG does not show.
+        submitted = record.policy.replay if record.policy and isinstance(job, MappedOperator) else None
+        return policy_of(self.accountability, self.tamper_rate, self.replay, setting(job, "replay"), submitted)
 
 
 class AuditShardOperator(_AuditingOperator):
@@ -102,12 +106,11 @@ class AuditOperator(_AuditingOperator):
     ) -> None:
         super().__init__(job=job, **kwargs)
         self.shards, self.on_conviction = shards, on_conviction
-        if not all(map(callable, notifiers_in(on_conviction))):
-            raise UsageError("on_conviction takes a notifier, a function of the context, or a list of those.")
+        notifiers_in(on_conviction)
         if type(shards) is not int or not 1 <= shards <= MAX_SHARDS:
             raise UsageError(f"shards is {shards!r}; give a whole number from 1 to {MAX_SHARDS:,}.")
         if isinstance(self.job, XComArg):
-            _check_audited(self.job)
+            _check_job(self.job, self.replay)
         elif not isinstance(self.job, Mapping):  # as a mapped audit is given, when it runs
             raise UsageError(f"job is {job!r}; give the StreamingMapReduceOperator itself.")
         if shards > 1:
@@ -164,7 +167,7 @@ class AuditOperator(_AuditingOperator):
                 stop(amr, ticket.job)
 
 
-def _check_audited(job: XComArg) -> None:
+def _check_job(job: XComArg, replay: Replay | None) -> None:
     from airflow_amr.operators.streaming import StreamingMapReduceOperator
 
     for task, _ in job.iter_references():
@@ -172,6 +175,10 @@ def _check_audited(job: XComArg) -> None:
             raise UsageError(f"The task {task.task_id} is not a StreamingMapReduceOperator, so it cannot be audited.")
         if setting(task, "audit") is False:
             raise UsageError(f"The job {task.task_id} has audit=False. Remove that, or its AuditOperator.")
+        if None not in (own := setting(task, "replay"), replay) and policy_of(None, None, own) != policy_of(
+            None, None, replay
+        ):
+            raise UsageError(f"The job {task.task_id} and its audit give different values of replay. Keep one.")
 
 
 def audits_of(job_task_id: str, dag: Any) -> list[Any]:
@@ -183,30 +190,3 @@ def audits_of(job_task_id: str, dag: Any) -> list[Any]:
 
     after = dag.get_task(job_task_id).downstream_list
     return [task for task in after if issubclass(task.operator_class, AuditOperator) and job_task_id in named(task)]
-
-
-def setting(task: Any, name: str) -> Any:
-    """An argument of a task, mapped or not. None if it differs between instances."""
-    return task.partial_kwargs.get(name) if isinstance(task, MappedOperator) else getattr(task, name, None)
-
-
-def notifiers_in(given: Any) -> list[Notifier]:
-    return list(given) if isinstance(given, list | tuple) else [given] if given else []
-
-
-def policy_of(accountability: Any, tamper_rate: Any, replay: Replay | None = None) -> Policy:
-    """From rendered values. None stands for the default."""
-    numbers = {}
-    for name, value in (("accountability", accountability), ("tamper_rate", tamper_rate)):
-        try:
-            numbers[name] = getattr(_DEFAULT, name) if value is None else float(value)
-        except (TypeError, ValueError):
-            raise UsageError(f"{name} is {value!r}; give a number, such as {getattr(_DEFAULT, name)}.") from None
-    return Policy(numbers["accountability"], numbers["tamper_rate"], replay_modes(True if replay is None else replay))
-
-
-def deadline_seconds(deadline: Any) -> float | None:
-    seconds = deadline.total_seconds() if isinstance(deadline, timedelta) else deadline
-    if seconds is None or (isinstance(seconds, int | float) and seconds > 0):
-        return seconds
-    raise UsageError(f"deadline is {deadline!r}; give a timedelta, or a number of seconds above 0.")

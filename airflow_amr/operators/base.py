@@ -43,8 +43,8 @@ class SliceOperator(BaseOperator):
         self.deferrable = defers_by_default() if deferrable is None else deferrable
         self._amr: Slice | None = None
         self._killed = False
-        self._began: float | None = None
-        self._reports: list[Report] = []
+        self._ends: float | None = None
+        self._reports: tuple[Report, ...] = ()
 
     def on_kill(self) -> None:
         self._killed = True
@@ -53,7 +53,8 @@ class SliceOperator(BaseOperator):
 
     @contextmanager
     def _airflow_errors(self) -> Iterator[None]:
-        self._began = self._began or time.time()
+        if self.execution_timeout and not self._ends:  # Airflow would count it anew after each deferral
+            self._ends = time.time() + self.execution_timeout.total_seconds()
         try:
             yield
         except AmrError as error:
@@ -86,7 +87,7 @@ class SliceOperator(BaseOperator):
                     stop(amr, job_id, amr.holder)
             raise
         finally:
-            self._reports.append(report(amr, job_id))
+            self._reports += (report(amr, job_id),)
             announce(amr, self._reports[-1], context, notifiers)
 
     def _detaches(self, amr: Slice) -> bool:
@@ -96,23 +97,17 @@ class SliceOperator(BaseOperator):
     def _defer_until_waves_end(self, amr: Slice, conn_id: str | None, job_id: str) -> NoReturn:
         from airflow_amr.triggers import WaveTrigger
 
-        deadline = self._deadline()
         self.defer(
-            trigger=WaveTrigger(conn_id, job_id, amr.holder, self.poll_interval, deadline),
+            trigger=WaveTrigger(conn_id, job_id, amr.holder, self.poll_interval, self._ends),
             method_name="execute_complete",
-            kwargs={"job_id": job_id, "began": self._began},
-            timeout=deadline and max(deadline - time.time(), 1),
+            timeout=self._ends and max(self._ends - time.time(), 1),
         )
 
-    def _deadline(self) -> float | None:
-        """Airflow counts execution_timeout anew after each deferral, and not during one."""
-        return self._began + self.execution_timeout.total_seconds() if self._began and self.execution_timeout else None
-
-    def execute_complete(self, context: Context, job_id: str, began: float, event: Any = None) -> Any:
-        self._began = began
-        if (deadline := self._deadline()) and time.time() >= deadline:
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
+        self._ends = event["deadline"]
+        if self._ends and time.time() >= self._ends:
             raise TaskDeferralTimeout
-        return self._resume(context, job_id)
+        return self._resume(context, event["job_id"])
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         try:

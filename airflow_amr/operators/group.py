@@ -36,7 +36,7 @@ def audited_job(group_id: str, *, audit_args: dict[str, Any] | None = None, **kw
     if own and not audited:
         raise UsageError(f"The job {group_id} has audit=False, so {min(own)} would do nothing. Remove one.")
     group = AuditedJob(group_id=group_id, **place)
-    inside = {"dag": group.dag, "task_group": group}
+    inside: dict[str, Any] = {"dag": group.dag, "task_group": group}
     group.job = StreamingMapReduceOperator(task_id="job", **kwargs | inside)
     common = {name: value for name, value in kwargs.items() if name not in _FOR_JOB}
     group.audit = AuditOperator(task_id="audit", job=group.job, **common | own | inside) if audited else None

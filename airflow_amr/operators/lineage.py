@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from airflow.providers.openlineage.extractors import OperatorLineage
 from openlineage.client.event_v2 import InputDataset, OutputDataset
@@ -13,7 +14,7 @@ from airflow_amr.slice.report import Report
 from airflow_amr.storage.filesystems import split_origin
 
 
-def lineage(reports: Sequence[Report]) -> OperatorLineage:
+def lineage(reports: Sequence[Report]) -> Any:
     inputs = [dataset for report in reports for dataset in (*_inputs(report), *_audited(report))]
     return OperatorLineage(inputs=list(inputs), outputs=[_output(report) for report in reports])
 

@@ -12,10 +12,18 @@ import msgspec
 from airflow_amr.model.drill import Drill
 from airflow_amr.model.errors import InputChangedError, OutageError, ProgramError, UsageError
 from airflow_amr.model.manifest import Owner
-from airflow_amr.model.verdict import Policy, replay_modes
+from airflow_amr.model.verdict import Policy
 from airflow_amr.operators.arguments import ARGUMENTS, check_unrendered, command_words, is_known
-from airflow_amr.operators.audit import Replay, audits_of, deadline_seconds, notifiers_in, policy_of, setting
+from airflow_amr.operators.audit import audits_of
 from airflow_amr.operators.base import SliceOperator
+from airflow_amr.operators.policy import (
+    Replay,
+    check_unrendered_policy,
+    deadline_seconds,
+    notifiers_in,
+    policy_of,
+    setting,
+)
 from airflow_amr.operators.ticket import XCOM_KEY, Ticket
 
 if TYPE_CHECKING:
@@ -80,7 +88,7 @@ class StreamingMapReduceOperator(SliceOperator):
         self.do_xcom_push = self.do_xcom_push or audit  # the audit finds its job by XCom
 
         check_unrendered(self._arguments())
-        replay_modes(True if replay is None else replay)
+        check_unrendered_policy(None, None, replay)
         if is_known(overwrite):
             _flag("overwrite", overwrite)
         if is_known(self.drill):
@@ -128,7 +136,7 @@ class StreamingMapReduceOperator(SliceOperator):
                     drill=self._drill(),
                     audit_task_id=audit.task_id if audit else "",
                 )
-                self.log.info("This is job %s.", job_id)
+                self.log.info("This is job %s. %s", job_id, self._drill() or "")
                 context["ti"].xcom_push(XCOM_KEY, self._ticket(amr, job_id))
                 return self._drive(amr, job_id, context)
 
@@ -176,7 +184,8 @@ class StreamingMapReduceOperator(SliceOperator):
     def _request(self, amr: Slice, context: Context) -> Request:
         from airflow_amr.slice.submission import read_command
 
-        return read_command(amr, command_words(self._arguments()), str(Path(context["dag"].fileloc).parent))
+        words = command_words(self._arguments() | dict.fromkeys(self._functions))
+        return read_command(amr, words, str(Path(context["dag"].fileloc).parent), functions=self._functions)
 
     def _audit_task(self, context: Context) -> Any:
         audits = audits_of(self.task_id, context["dag"])
@@ -192,15 +201,13 @@ class StreamingMapReduceOperator(SliceOperator):
 
     def _first_policy(self, audit: Any, context: Context) -> Policy:
         """For online audits. The audit task has the last word, and it alone can read what other tasks return."""
-        given = (setting(audit, name) for name in ("accountability", "tamper_rate"))
-        numbers = [
-            self.render_template(value, context)
-            if isinstance(value, str | int | float) and "xcom" not in str(value)
-            else None
-            for value in given
-        ]
-        replay = setting(audit, "replay")
-        return policy_of(numbers[0], numbers[1], self.replay if replay is None else replay)
+
+        def rendered(name: str) -> Any:
+            value = setting(audit, name)
+            knowable = isinstance(value, str | int | float) and "xcom_pull" not in str(value)
+            return self.render_template(value, context) if knowable else None
+
+        return policy_of(rendered("accountability"), rendered("tamper_rate"), setting(audit, "replay"), self.replay)
 
 
 def _label(program: Any) -> Any:

@@ -12,17 +12,13 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout
 
 from airflow_amr.hooks import AmrHook
 from airflow_amr.model.errors import OutageError, UsageError
-from airflow_amr.model.verdict import Policy
-from airflow_amr.operators.arguments import is_known
-from airflow_amr.operators.audit import policy_of
 from airflow_amr.operators.base import defers_by_default
+from airflow_amr.operators.policy import DEFAULT, check_unrendered_policy, policy_of
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_amr.slice.readiness import Readiness
-
-_DEFAULT = Policy()
 
 
 class AuditedDatasetSensor(BaseSensorOperator):
@@ -34,7 +30,7 @@ class AuditedDatasetSensor(BaseSensorOperator):
         self,
         *,
         path: str | Path,
-        accountability: float | str = _DEFAULT.accountability,
+        accountability: float | str = DEFAULT.accountability,
         tamper_rate: float | str | None = None,
         amr_conn_id: str | None = None,
         deferrable: bool | None = None,
@@ -44,7 +40,7 @@ class AuditedDatasetSensor(BaseSensorOperator):
         self.path = str(path) if isinstance(path, Path) else path
         self.accountability, self.tamper_rate, self.amr_conn_id = accountability, tamper_rate, amr_conn_id
         self.deferrable = defers_by_default() if deferrable is None else deferrable
-        policy_of(*(value if is_known(value) else None for value in (accountability, tamper_rate)))
+        check_unrendered_policy(accountability, tamper_rate)
 
     def _look(self) -> Readiness:
         from airflow_amr.slice.readiness import readiness
@@ -71,21 +67,20 @@ class AuditedDatasetSensor(BaseSensorOperator):
         return PokeReturnValue(not found.lack, found.output)
 
     def execute(self, context: Context) -> Any:
-        if self.deferrable:
-            return self.execute_complete(context, time.time() + self.timeout)
-        return super().execute(context)
+        if not self.deferrable:
+            return super().execute(context)
+        return self._return_or_defer(self._look(), time.time() + self.timeout)
 
-    def execute_complete(self, context: Context, deadline: float, event: Any = None) -> str:
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> str:
+        found = self._look()
+        if found.lack and time.time() >= event["deadline"]:
+            raise AirflowSensorTimeout(f"Waited {self.timeout:g} s for {found.output}, and {found.lack}.")
+        return self._return_or_defer(found, event["deadline"])
+
+    def _return_or_defer(self, found: Readiness, deadline: float) -> str:
         from airflow_amr.triggers import DatasetTrigger
 
-        found = self._look()
-        if found.lack and event is not None and time.time() >= deadline:
-            raise AirflowSensorTimeout(f"Waited {self.timeout:g} s for {found.output}, and {found.lack}.")
         if found.lack:
-            self.defer(
-                trigger=DatasetTrigger(self.amr_conn_id, found.output, found.digest, self.poke_interval, deadline),
-                method_name="execute_complete",
-                kwargs={"deadline": deadline},
-                timeout=max(deadline - time.time(), 1),
-            )
+            trigger = DatasetTrigger(self.amr_conn_id, found.output, found.digest, self.poke_interval, deadline)
+            self.defer(trigger=trigger, method_name="execute_complete", timeout=max(deadline - time.time(), 1))
         return found.output

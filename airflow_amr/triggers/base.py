@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 300
 
 
 class SliceTrigger(BaseTrigger):
-    """Fires when the task should look again. The task decides what that means, so the event says nothing."""
+    """Fires when the task should look again. The task decides what it then finds."""
 
     def __init__(self, amr_conn_id: str | None, poll_interval: float, deadline: float | None) -> None:
         super().__init__()
@@ -54,4 +54,5 @@ class SliceTrigger(BaseTrigger):
                 await asyncio.sleep(min(self.poll_interval, (self.deadline or float("inf")) - time.time()))
         finally:
             await asyncio.to_thread(amr.close)
-        yield TriggerEvent({})
+        # The event carries all that the task needs, since `dag.test()` drops a deferral's own kwargs.
+        yield TriggerEvent(self.serialize()[1])

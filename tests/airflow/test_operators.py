@@ -1,0 +1,259 @@
+"""The operators under `dag.test()`."""
+
+import gzip
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from airflow_amr.ledger import tables, workers
+from tests.airflow.support import connection
+from tests.support import MAPPER, REDUCER, REPOSITORY, cheating, count_words, prose
+
+TEXT = prose(3000, vocabulary=500)
+PUBLISHED = ["_SUCCESS", "_amr", "part-00000"]
+GCIDE = Path("/usr/share/dictd/gcide.dict.dz")
+
+
+def job_states(bench):
+    with bench.amr.ledger.reading() as db:
+        return [row.state for row in db.execute(tables.jobs.select().order_by(tables.jobs.c.submitted))]
+
+
+def run_example(dags, **conf):
+    shutil.copytree(REPOSITORY / "dags/word_count", dags.airflow.dags / "word_count", dirs_exist_ok=True)
+    shutil.copy(REPOSITORY / "dags/word_count.py", dags.airflow.dags)
+    dags.dag_id = "word_count"
+    return dags.again(conf=conf | {"output": str(dags.folder / "out")})
+
+
+def test_the_example_counts_words_and_survives_a_drill_from_its_params(dags):
+    run = run_example(dags, drill="local-1")
+    expected = count_words((REPOSITORY / "dags/word_count/sample.txt").read_text())
+    assert (run.state, dags.lines(), run.returned("report")) == ("success", expected, len(expected))
+    assert "Convicted in a drill: local-1." in run.log
+    with dags.amr.ledger.reading() as db:
+        assert not workers.quarantined(db)
+
+
+@pytest.mark.skipif(not GCIDE.exists(), reason="needs Debian's dict-gcide")
+def test_word_count_of_a_dictionary_equals_an_independent_count(dags):
+    text = gzip.decompress(GCIDE.read_bytes())
+    run = run_example(dags, input=str(dags.write("gcide.txt", text)))
+    assert run.state == "success"
+    assert dags.lines() == count_words(text.decode(errors="surrogateescape"))
+    assert "this would have caught it with probability 0.9999" in run.log
+
+
+@pytest.mark.parametrize(("stage", "how"), [("mapper", "drop"), ("mapper", "invent"), ("reducer", "alter")])
+def test_a_cheat_alone_is_convicted_and_downstream_sees_the_right_output(dags, stage, how):
+    dags.word_count(TEXT, **{stage: cheating({"mapper": MAPPER, "reducer": REDUCER}[stage], how)})
+    run = dags.dag("downstream(audited_job('count', **COUNT | {'num_reducers': 2}).output)")
+    assert run.returned("downstream") == [*PUBLISHED, "part-00001"]
+    assert (dags.lines(), dags.last_report().convicted) == (count_words(TEXT), ["local-1"])
+    assert "on local-1: wrong." in run.log
+
+
+def test_an_audit_that_does_not_pass_fails_without_retries_and_shows_no_record(dags):
+    dags.word_count(TEXT.replace("w", "private"), mapper=cheating(MAPPER, "alter", workers=None))
+    run = dags.dag(
+        "downstream(audited_job('count', **COUNT | {'num_maps': 1}, env={'TOKEN': 'hunter2'}, retries=2).output)"
+    )
+    assert run.states == {"count.job": "success", "count.audit": "failed", "downstream": "upstream_failed"}
+    assert run.tries["count.audit"] == 1
+    assert "nobody is blamed" in run.log
+    assert not (dags.folder / "out").exists()
+    assert run.returned("count.audit") is None
+    told = run.log + json.dumps(run.xcoms)
+    assert not any(secret in told for secret in ("hunter2", *(f"private{digit}" for digit in range(10))))
+
+
+def test_a_job_with_no_audit_or_two_or_no_connection_fails_before_submitting(dags):
+    dags.word_count(TEXT)
+    run = dags.dag("""
+        StreamingMapReduceOperator(task_id="alone", retries=1, **COUNT)
+        twice = StreamingMapReduceOperator(task_id="twice", **COUNT)
+        AuditOperator(task_id="first", job=twice), AuditOperator(task_id="second", job=twice)
+        audited_job("nowhere", amr_conn_id="absent", **COUNT)
+    """)
+    assert [run.states[name] for name in ("alone", "twice", "nowhere.job")] == ["failed"] * 3
+    for message in ("alone has no audit", "twice is audited by first and second", "no connection 'absent'"):
+        assert message in run.log
+    assert (job_states(dags), run.tries["alone"]) == ([], 1)
+
+
+def test_an_unaudited_job_publishes_by_itself_and_says_so(dags):
+    dags.word_count(TEXT, mapper=MAPPER + "sys.stderr.write('reporter:counter:Words,Maps,1\\n')\n")
+    run = dags.dag(
+        "downstream(audited_job('count', audit=False, outlets=[Asset('plain')], deferrable=True, **COUNT).output)"
+    )
+    assert (run.returned("downstream"), dags.lines()) == (PUBLISHED, count_words(TEXT))
+    assert "The output is unaudited." in run.log
+    assert "Counter Words: Maps = 2" in run.log
+    ((extra,),) = dags.airflow.sql("select extra from asset_event where source_dag_id = ?", run.dag_id)
+    assert (json.loads(extra)["verdict"], json.loads(extra)["accountability"]) == ("unaudited", None)
+
+
+def test_a_failed_program_follows_the_tasks_retries(dags):
+    mended = dags.folder / "mended"
+    dags.word_count(TEXT, mapper=f"import os\nassert os.path.exists({str(mended)!r}), 'not yet'\n{MAPPER}")
+    run = dags.dag("""
+        mend = lambda context: Path(HERE, "mended").touch()
+        once = {"mapreduce.map.maxattempts": 1, "mapreduce.reduce.maxattempts": 1}
+        audited_job("count", retries=1, on_retry_callback=mend, properties=once, **COUNT)
+    """)
+    assert (run.state, run.tries["count.job"], job_states(dags)) == ("success", 2, ["failed", "published"])
+    assert "AssertionError: not yet" in run.log
+
+
+def test_an_audit_retries_after_an_outage_and_runs_no_task_again(dags):
+    dags.word_count(TEXT)
+    run = dags.dag("""
+        def break_once(context):
+            ledger = Path(HERE, "home/ledger.db")
+            if context["ti"].try_number == 1:
+                ledger.rename(HERE + "/aside")
+                ledger.mkdir()
+            else:
+                ledger.rmdir()
+                Path(HERE, "aside").rename(ledger)
+        audited_job("count", retries=1, audit_args={"pre_execute": break_once}, **COUNT)
+    """)
+    assert (run.state, run.tries["count.audit"], dags.lines()) == ("success", 2, count_words(TEXT))
+    assert [attempt.number for attempt in dags.last_report().attempts] == [0, 0, 0]
+
+
+def test_an_audit_that_finds_another_ledger_gives_advice(dags):
+    dags.word_count(TEXT)
+    run = dags.dag("""
+        move = lambda context: os.environ.update(AMR_HOME=HERE + "/another-machine")
+        audited_job("count", retries=1, audit_args={"pre_execute": move}, **COUNT)
+    """)
+    assert (run.states["count.audit"], run.tries["count.audit"]) == ("failed", 1)
+    assert "need a shared slice" in run.log
+
+
+def test_rendered_text_stays_text_and_an_output_belongs_to_its_run(dags):
+    name = "a, b {{ ds }} 'c' -D 100%"
+    dags.write(f"{name}/in.txt", "b\na\n")
+    dags.write(f"{name}/say.sh", 'cat > /dev/null; printf "%s\\n" "$SAID"')
+    run = dags.dag(
+        """
+        folder = Path(HERE, "{{ params.name }}")
+        audited_job(
+            "say", input_paths=folder / "in.txt", output_path=folder / "out", files=[folder / "say.sh"],
+            streaming_args="-mapper 'sh say.sh' -numReduceTasks 0", env={"SAID": "{{ params.name }}"}, num_maps=1,
+            overwrite="{{ params.get('overwrite', False) }}", accountability="{{ 2 / 2 }}",
+        )
+        """,
+        conf={"name": name},
+        logical_date=None,
+    )
+    assert run.returned("say.audit") == str(dags.folder / name / "out")
+    assert dags.lines(f"{name}/out") == [f"{name}\t".encode()]
+    assert dags.last_report().dataset.accountability == 1
+    refused = dags.again(conf={"name": name}, logical_date=None)
+    assert (refused.states["say.job"], f"say.job of {run.run_id}" in refused.log) == ("failed", True)
+    assert dags.again(conf={"name": name, "overwrite": True}, logical_date=None).state == "success"
+
+
+@pytest.mark.parametrize(
+    "tasks",
+    [
+        """
+        jobs = StreamingMapReduceOperator.partial(task_id="job", **common).expand_kwargs(each)
+        AuditOperator.partial(task_id="audit").expand(job=jobs.output)
+        """,
+        """
+        jobs = StreamingMapReduceOperator.partial(task_id="job", **common).expand_kwargs(each)
+        AuditOperator(task_id="audit", job=jobs)
+        """,
+        """
+        @task_group
+        def group(input_paths, output_path):
+            audited_job("count", input_paths=input_paths, output_path=output_path, **common)
+        group.expand_kwargs(each)
+        """,
+    ],
+    ids=["mapped audit", "one audit", "mapped group"],
+)
+def test_each_instance_of_a_mapped_job_is_audited_and_published(dags, tasks):
+    for name in "ab":
+        dags.write(f"{name}.txt", f"{name}\n")
+    run = dags.dag(
+        """
+        common = {"mapper": "tr a-z A-Z", "num_reducers": 0, "num_maps": 1}
+        each = [{"input_paths": f"{HERE}/{name}.txt", "output_path": f"{HERE}/{name}"} for name in "ab"]"""
+        + tasks
+    )
+    assert (run.state, dags.lines("a"), dags.lines("b")) == ("success", [b"A\t"], [b"B\t"])
+    returned = [run.returned(task) for task in sorted(run.states) if "audit" in task]
+    assert returned in ([[str(dags.folder / name) for name in "ab"]], [str(dags.folder / name) for name in "ab"])
+
+
+def test_programs_may_be_functions_of_the_dag_file(dags):
+    dags.word_count(TEXT)
+    run = dags.dag("""
+        def words(line):
+            for word in line.split():
+                yield word, 1
+        def total(word, counts):
+            yield word, sum(map(int, counts))
+        programs = {"mapper": words, "combiner": total, "reducer": total, "files": None}
+        audited_job("count", **COUNT | programs)
+    """)
+    assert (run.state, dags.lines()) == ("success", count_words(TEXT))
+
+
+def test_shards_audit_each_task_once_and_leave_only_publishing(dags):
+    dags.word_count(TEXT)
+    run = dags.dag("audited_job('count', **COUNT | {'num_reducers': 2}, shards=2, deadline=timedelta(minutes=5))")
+    assert (run.state, dags.lines()) == ("success", count_words(TEXT))
+    by_task = {part.split()[0] + part.split()[1]: part for part in run.log.split("[DAG TEST] starting task_id=")[1:]}
+    assert {task: log.count(": passed.") for task, log in by_task.items()} == {
+        "count.jobmap_index=-1": 0,
+        "count.audit_shardmap_index=0": 2,
+        "count.audit_shardmap_index=1": 2,
+        "count.auditmap_index=-1": 0,
+    }
+
+
+def test_online_a_bad_map_is_redone_before_any_reduce_and_each_notifier_hears_once(dags):
+    dags.word_count(TEXT, mapper=cheating(MAPPER, "alter"))
+    run = dags.dag(
+        """
+        class Note(BaseNotifier):
+            template_fields = ("text",)
+            text = "{{ conviction.worker }} in {{ ti.task_id }}, {{ conviction.evidence | length }} file"
+            def notify(self, context):
+                with open(HERE + "/notes", "a") as notes:
+                    print(self.text, file=notes)
+        def broken(context):
+            raise ConnectionError("no pager")
+        audited_job("count", online=True, on_conviction=[broken, Note()], amr_conn_id="own", **COUNT)
+        """,
+        env=connection("own", extra={"home": str(dags.home), "workers": 2}),
+    )
+    assert (run.state, dags.lines()) == ("success", count_words(TEXT))
+    assert Counter(attempt.task[0] for attempt in dags.last_report().attempts) == {"m": 3, "r": 1}
+    assert (dags.folder / "notes").read_text() == "local-1 in count.job, 1 file\n"
+    assert run.log.count("A notifier failed") == 2  # the audit task tries it again
+
+
+def test_the_sensor_waits_for_enough_accountability(dags):
+    dags.word_count(TEXT)
+    run = dags.dag("""
+        wait = dict(path=HERE + "/out", timeout=0.5, poke_interval=0.1)
+        audited_job("count", accountability=0.99, **COUNT) >> [
+            AuditedDatasetSensor(task_id="enough", accountability=0.99, **wait),
+            AuditedDatasetSensor(task_id="poked", **wait),
+            AuditedDatasetSensor(task_id="deferred", deferrable=True, retries=1, **wait),
+            AuditedDatasetSensor(task_id="soft", deferrable=True, soft_fail=True, **wait),
+        ]
+    """)
+    assert run.returned("enough") == str(dags.folder / "out")
+    assert [run.states[name] for name in ("poked", "deferred", "soft")] == ["failed", "failed", "skipped"]
+    assert f"Waited 0.5 s for {dags.folder}/out, and its accountability is 0.99, below 0.9999." in run.log
+    assert run.tries["deferred"] == 1
