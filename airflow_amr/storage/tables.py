@@ -105,11 +105,20 @@ def _from_text(texts: Binaries, kind: pa.DataType) -> pa.Array:
         return texts.cast(kind)
     if pa.types.is_nested(kind):
         values = [None if each is None else json.loads(each) for each in texts.to_pylist()]
-        return pa.array(values, _with_json_leaves(kind)).cast(kind)
+        return _parse(pa.array(values, _with_json_leaves(kind)), kind)
     return _parse(texts.cast(pa.large_string()), kind)
 
 
 def _parse(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    if pa.types.is_struct(kind):
+        members = [_parse(member, field.type) for member, field in zip(array.flatten(), kind, strict=True)]
+        return pa.StructArray.from_arrays(members, fields=list(kind), mask=array.is_null())
+    if pa.types.is_map(kind):
+        keys, items = _parse(array.keys, kind.key_type), _parse(array.items, kind.item_type)
+        return pa.MapArray.from_arrays(array.offsets, keys, items, kind, mask=array.is_null())
+    if pa.types.is_nested(kind):
+        values = _parse(array.values, kind.value_type)
+        return pa.LargeListArray.from_arrays(array.offsets, values, mask=array.is_null()).cast(kind)
     # Arrow prints these two kinds and does not read them.
     if pa.types.is_duration(kind):
         return array.cast(pa.int64()).cast(kind)

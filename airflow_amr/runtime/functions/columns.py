@@ -50,17 +50,18 @@ def _concatenate(pieces: Pieces) -> Binaries:
 
 def _typed(columns: Sequence[pa.Array], is_key: bool = False) -> Pieces:
     pieces: Pieces = []
+    keep, end = ("\t", b"") if len(columns) == 1 else ("", fields.TUPLE.encode())
     for column in columns:
         kind = None if column.null_count else column.type
         if kind in (pa.string(), pa.large_string()):
-            pieces += [b"\t", escape_all(as_text(column))]
+            pieces += [b"\t", escape_all(as_text(column), keep)]
         elif kind and pa.types.is_integer(kind):
             pieces += [b"\t", as_text(column), fields.INT.encode()]
         elif kind == pa.float64() and not is_key:  # Arrow and Python spell some floats differently
             pieces += [b"\t", as_text(column), fields.FLOAT.encode()]
         else:
-            pieces += [b"\t", _each(column, partial(fields.typed_field, is_key=is_key))]
-    return pieces[1:]
+            pieces += [b"\t", _each(column, partial(fields.typed_field, is_key=is_key, keep=keep))]
+    return [*pieces[1:], end]
 
 
 def _plain(columns: Sequence[pa.Array], separator: bytes) -> Pieces:
@@ -93,11 +94,11 @@ def columns_of(name: str, texts: Binaries, is_typed: bool) -> dict[str, pa.Array
     """One column, or for tuples one for each member: `value_0`, `value_1` and so on."""
     if not is_typed:
         return {name: as_strings(texts)}
-    if b"\t" not in bytes(bytes_of(texts)):
+    if not (tuples := bytes(bytes_of(texts)).count(fields.TUPLE.encode())):
         return {name: _from_typed(name, texts)}
-    members = pc.split_pattern(texts, b"\t")
+    members = pc.split_pattern(pc.binary_slice(texts, 0, -1), b"\t")
     starts = to_numpy(members.offsets)
-    if (np.diff(starts) != starts[1]).any():
+    if tuples != len(texts) or (np.diff(starts) != starts[1]).any():
         raise ProgramError(f"takes batches, so each {name} must have as many members as every other")
     return {f"{name}_{at}": _from_typed(name, take(members.values, starts[:-1] + at)) for at in range(starts[1])}
 

@@ -15,7 +15,7 @@ import numpy as np
 from airflow_amr.model.errors import ProgramError
 from airflow_amr.storage.escapes import NULL, escape, unescape
 
-INT, FLOAT, JSON = "\x01", "\x02", "\x03"
+INT, FLOAT, JSON, TUPLE = "\x01", "\x02", "\x03", "\x04"
 _CONSTANTS = (type(None), bool, str, int, float)
 _AS_TEXT = (datetime, date, time, Decimal)
 _REBUILD: dict[str, Callable[[Any], Any]] = {
@@ -37,18 +37,18 @@ _from_json = json.JSONDecoder(object_pairs_hook=lambda pairs: _REBUILD[pairs[0][
 def typed(value: Any, is_key: bool = False) -> str:
     kind = type(value)
     if kind is str:
-        return escape(value)
+        return escape(value, "\t")
     if kind is int:
         return f"{value}{INT}"
     if isinstance(value, tuple) and len(value) > 1:
-        return "\t".join([typed_field(member, is_key) for member in value])
-    return typed_field(value, is_key)
+        return "\t".join([typed_field(member, is_key) for member in value]) + TUPLE
+    return typed_field(value, is_key, "\t")
 
 
-def typed_field(value: Any, is_key: bool = False) -> str:
+def typed_field(value: Any, is_key: bool = False, keep: str = "") -> str:
     value = _tagged(value, is_key)
     if type(value) is str:
-        return escape(value)
+        return escape(value, keep)
     if type(value) is int:
         return f"{value}{INT}"
     if type(value) is float:
@@ -57,11 +57,11 @@ def typed_field(value: Any, is_key: bool = False) -> str:
 
 
 def from_typed(text: str) -> Any:
-    if "\t" in text:
-        return tuple(map(from_typed, text.split("\t")))
     tag = text[-1:]
     if tag == INT:
         return int(text[:-1])
+    if tag == TUPLE:
+        return tuple(map(from_typed, text[:-1].split("\t")))
     if tag == FLOAT:
         return float(text[:-1])
     return _from_json(text[:-1]) if tag == JSON else unescape(text)
