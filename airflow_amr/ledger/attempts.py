@@ -77,6 +77,11 @@ def of_job(db: Connection, job_id: str) -> list[Attempt]:
     return [_attempt(row) for row in db.execute(_WITH_ENVELOPES.where(attempts.c.job_id == job_id))]
 
 
+def of_task(db: Connection, job_id: str, task: str) -> list[Attempt]:
+    rows = db.execute(_WITH_ENVELOPES.where(attempts.c.job_id == job_id, attempts.c.task == task))
+    return [_attempt(row) for row in rows]
+
+
 def envelopes(db: Connection, job_id: str, attempt: Attempt) -> list[bytes]:
     """The sealed receipt, then the sealed verdict if there is one."""
     row = db.execute(_WITH_ENVELOPES.where(_is(job_id, attempt))).one()

@@ -73,12 +73,21 @@ def _real_attempts(*columns: sa.ColumnElement[Any]) -> Any:
     return sa.select(*columns).select_from(attempts.join(jobs, jobs.c.id == attempts.c.job_id)).where(~jobs.c.drill)
 
 
+def _accepting_jobs(worker: str) -> Any:
+    accepted = attempts.c.state.in_(("passed", "unaudited"))
+    return sa.select(attempts.c.job_id).where(attempts.c.worker == worker, accepted)
+
+
 def touched_by(worker: str) -> sa.ColumnElement[bool]:
     """Picks the datasets of jobs that accepted an attempt of this worker's."""
-    accepted = (attempts.c.worker == worker, attempts.c.state.in_(("passed", "unaudited")))
-    return datasets.c.job_id.in_(sa.select(attempts.c.job_id).where(*accepted))
+    return datasets.c.job_id.in_(_accepting_jobs(worker))
 
 
-def derived_from(digest: str) -> sa.ColumnElement[bool]:
-    """Picks the datasets of jobs that read this one."""
-    return datasets.c.job_id.in_(sa.select(job_inputs.c.job_id).where(job_inputs.c.dataset == digest))
+def only_derived_from(worker: str) -> sa.ColumnElement[bool]:
+    """Picks the other datasets that were made from those, however indirectly."""
+    reached, made = _accepting_jobs(worker).cte(recursive=True), datasets.alias()
+    readers = reached.join(made, made.c.job_id == reached.c.job_id).join(
+        job_inputs, job_inputs.c.dataset == made.c.digest
+    )
+    reached = reached.union(sa.select(job_inputs.c.job_id).select_from(readers))
+    return datasets.c.job_id.in_(sa.select(reached.c.job_id)) & ~touched_by(worker)

@@ -32,15 +32,8 @@ def evidence_against(amr: Slice, name: str) -> list[str]:
 def affected(amr: Slice, name: str) -> list[Affected]:
     """The datasets that hold the worker's accepted work, then those derived from them, however indirectly."""
     with amr.ledger.reading() as db:
-        found = [Affected(each, True) for each in datasets.where(db, workers.touched_by(name))]
-        newest, seen = list(found), {each.dataset.digest for each in found}
-        while newest:
-            derived = datasets.where(db, workers.derived_from(newest.pop().dataset.digest))
-            fresh = [Affected(each, False) for each in derived if each.digest not in seen]
-            seen.update(each.dataset.digest for each in fresh)
-            found += fresh
-            newest += fresh
-    return found
+        direct, derived = (datasets.where(db, picks(name)) for picks in (workers.touched_by, workers.only_derived_from))
+    return [Affected(each, True) for each in direct] + [Affected(each, False) for each in derived]
 
 
 def release(amr: Slice, name: str, who: str, why: str) -> None:
