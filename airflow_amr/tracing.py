@@ -8,12 +8,13 @@ import math
 import operator
 import os
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
-from airflow_amr.model.errors import DamagedError, UsageError
+from airflow_amr.model.errors import DamagedError, MalformedError, UsageError
+from airflow_amr.model.manifest import Manifest
 from airflow_amr.provenance import browse
 from airflow_amr.provenance.answer import Context, File, FileId, JobInfo, Note, Record, Side, Trace
 from airflow_amr.provenance.browse import Matches
@@ -27,6 +28,7 @@ from airflow_amr.provenance.walk import Allow, Walk
 from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.settings import Settings
 from airflow_amr.storage import filesystems
+from airflow_amr.storage.signing import SigningKey, unseal
 
 if TYPE_CHECKING:
     from airflow_amr.slice.slice import Slice
@@ -101,7 +103,10 @@ class Tracer:
         the output of every later job. With `one_step` only one job is crossed.
         """
         question, catalog = Question(_numbers(lines), _numbers(offsets), pattern), self._catalog()
-        with storage_outages(), closing(Refiner(self._refine_seconds)) as refiner:
+        refiner = Refiner(
+            self._refine_seconds, lambda job: self._signed(job) or bool(catalog.record(job.dataset.digest))
+        )
+        with storage_outages():
             walk = Walk(catalog, refiner, self._allow, "forward" if forward else "backward", one_step)
             try:
                 if isinstance(where, FileId):
@@ -163,6 +168,14 @@ class Tracer:
                 limit=limit,
                 max_bytes=max_bytes,
             )
+
+    def _signed(self, job: PublishedJob) -> bool:
+        """Whether the slice's key signed the job's manifest. Asking this spares a trace the ledger."""
+        pem = self._settings.signing_key
+        with suppress(OSError, MalformedError):
+            key = SigningKey.from_pem(pem) if pem else SigningKey.load(Path(self._settings.home, "auditor.key"))
+            return unseal(job.dataset.sealed, Manifest, [key.public]) == job.manifest
+        return False
 
     def _url(self, path: str) -> str:
         if self._settings.engine == "embedded" or "://" in path:

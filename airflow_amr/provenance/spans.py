@@ -5,8 +5,10 @@ import secrets
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from airflow_amr.provenance.runs import NOTHING, Reach, Runs
 from airflow_amr.provenance.trails import HeldFile
@@ -26,6 +28,38 @@ class Standing(IntEnum):
     """One unit, which printed these rows among the others and has not been replayed alone."""
 
 
+class Span(NamedTuple):
+    start: int
+    stop: int
+    rows: Ints
+
+
+class Asked:
+    """The rows that a trace wants the units of, or forward, the units that it wants the rows of."""
+
+    def __init__(self, spans: "Spans", reach: Reach, backward: bool) -> None:
+        self.backward = backward
+        self.possible, self.sure = np.zeros((2, len(spans.owner if backward else spans.first)), bool)
+        self.possible[spans.with_twins(reach.possible.numbers()) if backward else reach.possible.numbers()] = True
+        self.sure[reach.sure.numbers()] = True
+
+    def _within(self, mask: NDArray[np.bool_], span: Span) -> NDArray[np.bool_]:
+        return mask[span.rows] if self.backward else mask[span.start : span.stop]
+
+    def count_in(self, span: Span) -> int:
+        return int(np.count_nonzero(self._within(self.possible, span)))
+
+    def gains_from(self, span: Span) -> bool:
+        """Whether dividing the span could make the answer smaller or surer."""
+        possible = self._within(self.possible, span)
+        useful = self._within(self.sure, span).any() or (possible.any() and not possible.all())
+        return bool(useful and span.stop - span.start > 1 and len(span.rows))
+
+    def take_in_twins(self, rows: Ints, twins: Ints) -> None:
+        if self.backward:
+            self.possible[rows] |= np.isin(twins, twins[self.possible[rows]])
+
+
 @dataclass
 class Spans:
     """A span is known by its first unit. Its rows need not stand together."""
@@ -38,60 +72,73 @@ class Spans:
     """For each row, its span."""
     twin: Ints
     """For each row, -1, or the first of the equal rows among which it cannot be told which span printed which."""
-    flags: Ints
-    """Whether the first unit is a header; whether rows were found out of order; whether guessing has been tried."""
+    has_header: bool = False
+    """The first unit prints nothing, and is replayed ahead of the others."""
+    reordered: bool = False
+    """The order of the rows does not follow that of the units, so only their content tells them apart."""
+    unguessable: bool = False
 
     @classmethod
     def wide(cls, units: int, rows: int) -> "Spans":
-        zeros = (np.zeros(length, np.int64) for length in (units, units, rows))
-        first, standing, owner = zeros
-        return cls(first, standing, owner, np.full(rows, -1, np.int64), np.zeros(3, np.int64))
+        return cls(np.zeros(units, np.int64), np.zeros(units, np.int64), np.zeros(rows, np.int64), np.full(rows, -1))
 
-    @property
-    def has_header(self) -> bool:
-        return bool(self.flags[0])
+    def back(self, rows: Reach) -> Reach:
+        spans = self._spans_of(self.with_twins(rows.possible.numbers()))
+        sure = self._exact(self._spans_of(self._without_parted_twins(rows.sure.numbers())))
+        return Reach(Runs.covering(spans, self._stops(spans)), Runs.of(sure))
 
-    def stops(self, spans: Ints) -> Ints:
-        return np.searchsorted(self.first, spans, "right")
+    def forward(self, units: Reach) -> Reach:
+        rows = self.with_twins(self._rows_of(self.first[units.possible.numbers()]))
+        exact = self._exact(self.first[units.sure.numbers()])
+        return Reach(
+            Runs.of(rows), Runs.of(self._without_parted_twins(self._rows_of(exact))) if len(exact) else NOTHING
+        )
 
-    def _exact(self, spans: Ints) -> Ints:
-        return spans[(self.stops(spans) == spans + 1) & (self.standing[spans] == Standing.OPEN)]
+    def touched(self, asked: Asked, standing: Standing, *, surely: bool = False) -> Ints:
+        """The spans of this standing that hold what is asked."""
+        spans = Runs.of((self.owner if asked.backward else self.first)[asked.sure if surely else asked.possible])
+        return spans.numbers()[self.standing[spans.numbers()] == standing]
+
+    def worth_dividing(self, asked: Asked) -> list[Span]:
+        starts = self.touched(asked, Standing.OPEN)
+        starts = starts[self._stops(starts) > starts + 1]
+        rows = self.rows_by_span(starts)
+        pieces = np.split(rows, np.searchsorted(self.owner[rows], starts[1:]))
+        return list(filter(asked.gains_from, map(Span, starts.tolist(), self._stops(starts).tolist(), pieces)))
+
+    def rows_by_span(self, spans: Ints) -> Ints:
+        rows = self._rows_of(spans)
+        return rows[np.argsort(self.owner[rows], kind="stable")]
 
     def with_twins(self, rows: Ints) -> Ints:
         twins = self.twin[rows]
         twins = twins[twins >= 0]
         return np.union1d(rows, np.flatnonzero(np.isin(self.twin, twins))) if len(twins) else rows
 
-    def without_parted_twins(self, rows: Ints) -> Ints:
-        """Those of the rows that have all of their twins with them."""
+    def _without_parted_twins(self, rows: Ints) -> Ints:
         if (self.twin[rows] < 0).all():
             return rows
         absent = np.delete(self.twin, rows)
         return rows[~np.isin(self.twin[rows], absent[absent >= 0])]
 
-    def spans_of_rows(self, rows: Ints) -> Ints:
+    def _stops(self, spans: Ints) -> Ints:
+        return np.searchsorted(self.first, spans, "right")
+
+    def _exact(self, spans: Ints) -> Ints:
+        return spans[(self._stops(spans) == spans + 1) & (self.standing[spans] == Standing.OPEN)]
+
+    def _spans_of(self, rows: Ints) -> Ints:
         return Runs.of(self.owner[rows]).numbers()
 
-    def _rows_of_spans(self, spans: Ints) -> Ints:
+    def _rows_of(self, spans: Ints) -> Ints:
         chosen = np.zeros(len(self.first), bool)
         chosen[spans] = True
         return np.flatnonzero(chosen[self.owner])
 
-    def back(self, rows: Reach) -> Reach:
-        spans = self.spans_of_rows(self.with_twins(rows.possible.numbers()))
-        sure = self._exact(self.spans_of_rows(self.without_parted_twins(rows.sure.numbers())))
-        return Reach(Runs.covering(spans, self.stops(spans)), Runs.of(sure))
-
-    def forward(self, units: Reach) -> Reach:
-        rows = self.with_twins(self._rows_of_spans(self.first[units.possible.numbers()]))
-        exact = self._exact(self.first[units.sure.numbers()])
-        sure = Runs.of(self.without_parted_twins(self._rows_of_spans(exact))) if len(exact) else NOTHING
-        return Reach(Runs.of(rows), sure)
-
     def save(self, url: str) -> None:
         """Each saved state is true by itself and appears whole, so of two traces at once either may win."""
         folder = url.rpartition("/")[0]
-        data = b"".join(pack({field.name: [getattr(self, field.name)] for field in fields(self)}))
+        data = b"".join(pack({field.name: [np.atleast_1d(getattr(self, field.name))] for field in fields(self)}))
         draft = f"{folder}/.{secrets.token_hex(8)}"
         filesystems.make_folder(folder)
         with filesystems.open_write(draft) as stream:
@@ -104,5 +151,7 @@ class Spans:
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError), filesystems.open_read(url) as stream:
             header, digest, data = stream.read(len(_HEADER)), stream.read(32), stream.read()
             if header == _HEADER and digest == hashlib.sha256(data).digest():
-                return cls(**{name: column.read() for name, column in HeldFile(url, data).columns.items()})
+                columns = HeldFile(url, data).columns
+                first, standing, owner, twin, *flags = (columns[field.name].read() for field in fields(cls))
+                return cls(first, standing, owner, twin, *(bool(flag[0]) for flag in flags))
         return None

@@ -143,7 +143,7 @@ class Walk:
             if self._catalog.may_show(file, self._allow):
                 self._headers[_identity(file)].append(Hit(file, Reach.exactly(Runs.between(first, first + 1))))
         for stage in crossing.wide:
-            why = self._refiner.why_wide(stage)
+            why = self._refiner.why_wide[stage]
             message = f"The answer is a superset, because of the {ROLES[stage.finding.stage]} of {_name(job)}: {why}."
             self.trace.note(Note("inexact", message))
 

@@ -1,0 +1,154 @@
+"""Rule 5's refinement. A span is divided only if its parts' rows add up, and is exact only if it is one unit whose
+rows a process printed for that unit alone."""
+
+import time
+from concurrent.futures import Executor
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from airflow_amr.model.errors import ProgramError, UsageError
+from airflow_amr.provenance.dividing import Halves, add_up, codes_of, first_of_each
+from airflow_amr.provenance.guessing import Guesser, behind_header
+from airflow_amr.provenance.published import TaskStage
+from airflow_amr.provenance.spans import Asked, Span, Spans, Standing
+from airflow_amr.provenance.specimen import Specimen
+from airflow_amr.storage.lines import Ints, Lines, binaries, bytes_of, offsets_of, take
+
+_GUESS_FROM_ASKED, _GUESS_FROM_UNITS = 4, 32  # below either, halving takes fewer replays
+_GUESS_UP_TO_BYTES = 32 << 20
+_CONFIRM_AT_ONCE = 128
+
+
+class Unconfirmed(NamedTuple):
+    replays: int = 0
+    seconds: float = 0
+
+
+class WrongGuessError(Exception):
+    """A unit printed other rows alone than among the rest, so the program keeps state."""
+
+
+class Narrowing:
+    """Changes `spans` in place, from several threads: each works on a span of its own."""
+
+    def __init__(self, stage: TaskStage, specimen: Specimen, spans: Spans, threads: Executor, deadline: float) -> None:
+        self._specimen, self._spans, self._threads, self._deadline = specimen, spans, threads, deadline
+        self._is_map, self._guesser = stage.finding.stage == "map", Guesser(specimen)
+        job = stage.job.manifest.job
+        # Equal rows of a map go to one group, so it does not matter which unit printed which.
+        self._twins_matter = not (self._is_map and job.shuffles("map") and not job.recipe.keys.sort_by)
+        spans.reordered |= stage.finding.unordered
+        self.failed = False
+        """A replay failed. That is not saved, since the cause may be this host's."""
+
+    def divide(self, asked: Asked) -> None:
+        level = self._spans.worth_dividing(asked)
+        while level and time.monotonic() < self._deadline:
+            parts = [part for parts in self._threads.map(self._divide, level, [asked] * len(level)) for part in parts]
+            level = [part for part in parts if asked.gains_from(part)]
+
+    def confirm(self, units: Ints, until: float) -> Unconfirmed:
+        """Replay guessed units alone. After the first few, it goes on only if it can finish in time."""
+        spans, began = self._spans, time.monotonic()
+        rows = spans.rows_by_span(units)
+        printed = take(self._specimen.rows, rows)
+        edges = np.append(np.searchsorted(spans.owner[rows], units), len(rows))
+        guessed = binaries(offsets_of(printed)[edges], bytes_of(printed))
+        kinds = codes_of(take(self._specimen.units, units))  # one replay speaks for all units of the same bytes
+        examples = first_of_each(kinds)
+        if not take(guessed, examples[kinds]).equals(guessed):
+            raise WrongGuessError
+
+        def holds(kind: int) -> bool:
+            with suppress(ProgramError, UsageError):
+                alone = self._replay(units[examples[kind]], units[examples[kind]] + 1, spans.has_header)
+                return bytes(bytes_of(alone)) == guessed[examples[kind]].as_py()
+            return False
+
+        order, done = np.random.default_rng(0).permutation(len(examples)), 0
+        while done < len(order):
+            held = list(self._threads.map(holds, order[done : done + _CONFIRM_AT_ONCE].tolist()))
+            if not all(held) and time.monotonic() < self._deadline:
+                raise WrongGuessError
+            done += held.index(False) if False in held else len(held)
+            needed = (time.monotonic() - began) / max(done, 1) * (len(order) - done)
+            if not all(held) or time.monotonic() + needed > until:
+                break
+        spans.standing[units[np.isin(kinds, order[:done])]] = Standing.OPEN
+        return Unconfirmed(len(order) - done, needed)
+
+    def _replay(self, start: int, stop: int, header: bool) -> Lines:
+        if time.monotonic() >= self._deadline:
+            raise ProgramError("there is no time left")
+        return self._specimen.replay(behind_header(np.arange(start, stop), header))
+
+    def _divide(self, span: Span, asked: Asked) -> list[Span]:
+        spans, whole = self._spans, take(self._specimen.rows, span.rows)
+        if self._worth_guessing(span, asked) and self._guess(span, whole):
+            return []
+        middle, failed = (span.start + span.stop) // 2, False
+        for header in (True,) if spans.has_header else (False, True):
+            if header and not (spans.has_header or self._may_have_header):
+                break
+            try:
+                left, right = self._replay(span.start, middle, header), self._replay(middle, span.stop, header)
+            except (ProgramError, UsageError):
+                failed = True
+                continue
+            if halves := add_up(whole, left, right, by_content=spans.reordered):
+                if header:
+                    spans.has_header = True
+                return self._halve(span, middle, halves, asked)
+        if failed:
+            self.failed |= time.monotonic() < self._deadline
+        else:
+            spans.standing[span.start : span.stop] = Standing.STUCK
+        return []
+
+    @cached_property
+    def _may_have_header(self) -> bool:
+        """If the first record prints something, that may be a heading, which would then seem to be the record's."""
+        with suppress(ProgramError, UsageError):
+            return self._is_map and not len(self._replay(0, 1, header=False))
+        return False
+
+    def _halve(self, span: Span, middle: int, halves: Halves, asked: Asked) -> list[Span]:
+        spans, (is_right, twin) = self._spans, halves
+        spans.first[middle : span.stop] = spans.owner[span.rows[is_right]] = middle
+        if twin is not None:
+            spans.reordered = True
+            if self._twins_matter:
+                new = (twin >= 0) & (spans.twin[span.rows] < 0)
+                spans.twin[span.rows[new]] = span.rows[twin[new]]
+                asked.take_in_twins(span.rows[new], span.rows[twin[new]])
+        return [Span(span.start, middle, span.rows[~is_right]), Span(middle, span.stop, span.rows[is_right])]
+
+    def _worth_guessing(self, span: Span, asked: Asked) -> bool:
+        """Not for the whole stage: its first halving shows cheaply whether it divides at all, and in order."""
+        spans, units = self._spans, self._specimen.units
+        return (
+            not (spans.reordered or spans.unguessable)
+            and _GUESS_FROM_UNITS <= span.stop - span.start < len(units)
+            and len(bytes_of(units[span.start : span.stop])) <= _GUESS_UP_TO_BYTES
+            and asked.count_in(span) >= _GUESS_FROM_ASKED
+            and self._guesser.dividers(spans.has_header) is not None
+        )
+
+    def _guess(self, span: Span, whole: Lines) -> bool:
+        spans, counts = self._spans, None
+        with suppress(ProgramError, UsageError):
+            counts = self._guesser.counts(span.start, span.stop, whole, spans.has_header)
+        if counts is None:
+            if time.monotonic() < self._deadline:
+                spans.unguessable = True
+            return False
+        units = np.arange(span.start, span.stop)
+        spans.first[units], spans.standing[units], spans.owner[span.rows] = (
+            units,
+            Standing.GUESSED,
+            units.repeat(counts),
+        )
+        return True
