@@ -101,8 +101,8 @@ def _import(role: str, argv: tuple[str, ...], folder: str) -> Function:
         raise UsageError(f"-{role} is {' '.join(argv)}. Name a function as {PREFIX}module:function, with no arguments.")
     sys.path.insert(0, folder)
     try:
-        found = importlib.import_module(module.removesuffix(".py"))
-        function: Function = functools.reduce(getattr, name.split("."), found)  # type: ignore[arg-type]
+        found: Any = importlib.import_module(module.removesuffix(".py"))
+        function: Function = functools.reduce(getattr, name.split("."), found)
     except Exception as error:  # importing runs the user's code
         raise UsageError(
             f"Cannot load the {role} {argv[0]} from {folder} or Python's path: {type(error).__name__}: {error}"

@@ -47,7 +47,7 @@ class SnapshotReader(pickle.Unpickler):
         return saved[0](saved[1:]) if isinstance(saved, list) else saved
 
 
-def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 

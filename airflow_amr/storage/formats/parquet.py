@@ -32,7 +32,7 @@ class ParquetInput(InputFormat):
         with _opened(file.url) as parquet:
             self._schema(parquet, file.url)
             starts, sizes = _row_groups(parquet)
-        stored = running_total(sizes)[:-1] * (file.size / max(sizes.sum(), 1))
+        stored = (running_total(sizes)[:-1] * (file.size / max(sizes.sum(), 1))).astype(np.int64)
         bounds = [(int(starts[run.start]), int(starts[run.stop])) for _, run in runs_of(stored // split_size)]
         return [Split(file, start, stop - start) for start, stop in bounds if stop > start] or [Split(file, 0, 0)]
 
