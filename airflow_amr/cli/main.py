@@ -5,7 +5,9 @@ import sys
 import typer
 
 from airflow_amr.cli.check import check
+from airflow_amr.cli.gc import gc
 from airflow_amr.cli.key import key
+from airflow_amr.cli.lineage import lineage
 from airflow_amr.cli.pack import pack
 from airflow_amr.cli.run import run
 from airflow_amr.cli.trace import trace
@@ -21,10 +23,12 @@ app = typer.Typer(
 )
 app.command(context_settings={"ignore_unknown_options": True})(run)
 app.command()(trace)
+app.command()(lineage)
 app.command()(verify)
 app.add_typer(workers, name="workers")
 app.add_typer(key, name="key")
 app.command(context_settings={"ignore_unknown_options": True})(check)
+app.command()(gc)
 app.command()(pack)
 
 

@@ -47,7 +47,7 @@ class Catalog:
             self.holding(file.url)
         if file.dataset not in self._by_digest:
             record = self.record(file.dataset)
-            self._by_digest[file.dataset] = record and self.open(record)
+            self._by_digest[file.dataset] = self.open(record) if record else None
         return self._by_digest[file.dataset]
 
     def may_show(self, file: File, allow: Callable[[JobInfo], bool]) -> bool:

@@ -65,7 +65,7 @@ class Narrowing:
         def holds(kind: int) -> bool:
             with suppress(ProgramError, UsageError):
                 alone = self._replay(units[examples[kind]], units[examples[kind]] + 1, spans.has_header)
-                return bytes(bytes_of(alone)) == guessed[examples[kind]].as_py()
+                return bytes_of(alone) == bytes_of(guessed.slice(examples[kind], 1))
             return False
 
         order, done = np.random.default_rng(0).permutation(len(examples)), 0

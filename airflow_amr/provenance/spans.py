@@ -97,7 +97,7 @@ class Spans:
     def touched(self, asked: Asked, standing: Standing, *, surely: bool = False) -> Ints:
         """The spans of this standing that hold what is asked."""
         spans = Runs.of((self.owner if asked.backward else self.first)[asked.sure if surely else asked.possible])
-        return spans.numbers()[self.standing[spans.numbers()] == standing]
+        return np.extract(self.standing[spans.numbers()] == standing, spans.numbers())
 
     def worth_dividing(self, asked: Asked) -> list[Span]:
         starts = self.touched(asked, Standing.OPEN)
@@ -125,7 +125,7 @@ class Spans:
         return np.searchsorted(self.first, spans, "right")
 
     def _exact(self, spans: Ints) -> Ints:
-        return spans[(self._stops(spans) == spans + 1) & (self.standing[spans] == Standing.OPEN)]
+        return np.extract((self._stops(spans) == spans + 1) & (self.standing[spans] == Standing.OPEN), spans)
 
     def _spans_of(self, rows: Ints) -> Ints:
         return Runs.of(self.owner[rows]).numbers()

@@ -62,7 +62,8 @@ class Specimen:
             return _joined(rows)
 
     def sizes(self, units: Ints) -> Ints:
-        return self._offsets[units + 1] - self._offsets[units]
+        sizes: Ints = self._offsets[units + 1] - self._offsets[units]
+        return sizes
 
     def _feeds(self, units: Ints) -> Iterator[Feed]:
         for _, run in runs_of(running_total(self.sizes(units))[:-1] // CHUNK_BYTES):
