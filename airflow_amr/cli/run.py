@@ -80,7 +80,7 @@ def run(
 
         job_id = None
         try:
-            with summary.live_display(verbose=amr.settings.engine == "hadoop") as on_progress:
+            with summary.live_display(verbose=amr.settings.engine == "hadoop" or deadline is not None) as on_progress:
                 request = read_command(amr, args, str(Path.cwd()), amr.working_folder)
                 owner = Owner(run_id=secrets.token_hex(8))
                 job_id = submit(amr, request, owner, policy, overwrite=overwrite, drill=rehearsal)

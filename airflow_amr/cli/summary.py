@@ -19,6 +19,13 @@ from airflow_amr.slice.report import Report
 from airflow_amr.slice.slice import Slice
 
 _LISTED_ATTEMPTS, _LISTED_ROWS = 12, 3
+_HEARD = (
+    "airflow_amr.engines",
+    "airflow_amr.slice.submission",
+    "airflow_amr.slice.auditing.manager",
+    "airflow_amr.slice.blame.capacity",
+    "airflow_amr.slice.head",
+)
 
 
 class _ToStderr(logging.Handler):
@@ -30,12 +37,7 @@ class _ToStderr(logging.Handler):
 def live_display(verbose: bool) -> Iterator[Callable[[Progress], None] | None]:
     """The summary tells what the loop would log, so only the engine and the job's warnings are heard meanwhile."""
     logging.getLogger("airflow_amr").addHandler(logging.NullHandler())
-    for name in (
-        "airflow_amr.engines",
-        "airflow_amr.slice.submission",
-        "airflow_amr.slice.blame.capacity",
-        "airflow_amr.slice.head",
-    ):
+    for name in _HEARD:
         logging.getLogger(name).addHandler(_ToStderr())
         logging.getLogger(name).setLevel(logging.INFO if verbose else logging.WARNING)
     if not sys.stderr.isatty():

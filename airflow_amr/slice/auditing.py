@@ -22,6 +22,7 @@ from airflow_amr.slice.tracking import TrackedJob
 from airflow_amr.storage.signing import seal
 
 log = logging.getLogger(__name__)
+sizing = logging.getLogger(f"{__name__}.manager")
 
 _TRIES = 3
 
@@ -57,13 +58,13 @@ class AuditorGroup:
         likely = estimate(costs, unfinished, most, left)
         if likely.size > self._size:
             self._size = likely.size
-            log.info(
+            sizing.info(
                 "Auditor group: %d of at most %d, for %d audits: about %.1f s of work, done in %.1f s.",
                 *(likely.size, most, likely.audits, likely.work, likely.seconds),
             )
         if left is not None and likely.seconds > left and not self._late:
             self._late = True
-            log.warning(
+            sizing.warning(
                 "The audit is likely to miss its deadline: it needs about %.1f s, and %.1f s are left. It goes on in "
                 "full. To speed it up, give the slice more auditors or the audit more shards.",
                 *(likely.seconds, max(left, 0)),

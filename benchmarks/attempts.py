@@ -1,0 +1,68 @@
+"""Single attempts, run and audited in this process with no slice around them."""
+
+import io
+import sys
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from airflow_amr.audit.case import Case
+from airflow_amr.audit.pin import pin
+from airflow_amr.model.job import InputFile, Job, Order, Split
+from airflow_amr.model.receipt import Receipt, Result
+from airflow_amr.model.recipe import Program, Recipe
+from airflow_amr.model.value import Stage, value_digest
+from airflow_amr.model.verdict import Policy
+from airflow_amr.runtime.task import run_task
+from airflow_amr.storage import filesystems
+from airflow_amr.storage.blobs import write_segments
+
+IDENTITY = Program()
+
+
+def python(source: str) -> Program:
+    return Program((sys.executable, "-c", source))
+
+
+@dataclass(frozen=True)
+class HonestAttempt:
+    order: Order
+    receipt: Receipt
+    stage: Stage
+
+    @classmethod
+    def run(cls, folder: Path, stage: Stage, program: Program, text: str) -> "HonestAttempt":
+        """An attempt whose last stage is `stage`, which runs `program`. Any stage before it is the identity."""
+        (source := folder / "input").write_text(text)
+        empty_bundle = io.BytesIO()
+        tarfile.open(fileobj=empty_bundle, mode="w").close()
+        (bundle,) = write_segments(folder, [[empty_bundle.getvalue()]])
+        recipe = {
+            "map": Recipe(program, reducers=2),
+            "combine": Recipe(IDENTITY, program, reducers=2),
+            "reduce": Recipe(IDENTITY, reducer=program),
+        }[stage]
+        job = Job("20000101000000-1", recipe, bundle, str(folder), 0, True, {"PYTHONHASHSEED": "0", "LANG": "C.UTF-8"})
+        info = filesystems.locate(str(source))[0].info(str(source))
+        file = InputFile(str(source), info["size"], filesystems.stamp(info))
+        order = Order(job, "m-00000", 0, Split(file, 0, file.size))
+        receipt = _run(order, folder)
+        if stage == "reduce":
+            order = Order(job, "r-00000", 0, segments=Result(order.folder, receipt.stages[0]).segments())
+            receipt = _run(order, folder)
+        return cls(order, receipt, stage)
+
+    @property
+    def results(self) -> list[Result]:
+        return [Result(self.order.folder, stage) for stage in self.receipt.stages]
+
+    def case(self, policy: Policy, seed: str, receipt: Receipt | None = None) -> Case:
+        receipt = receipt or self.receipt
+        return Case(self.order, receipt, value_digest(receipt), seed, policy, "faults", self.order.job.work)
+
+
+def _run(order: Order, folder: Path) -> Receipt:
+    _, receipt = pin(order, "worker", run_task(order, "worker", folder, None), [])
+    if receipt.failure:
+        raise RuntimeError(receipt.failure.message)
+    return receipt

@@ -1,0 +1,208 @@
+"""Each row of the table of verdicts, and each sentence of Rule 2."""
+
+import os
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from airflow_amr.audit.auditor import audit_attempt
+from airflow_amr.ledger import workers
+from airflow_amr.model.errors import AuditError
+from airflow_amr.model.verdict import Policy
+from airflow_amr.runtime.drill.output import Output
+from airflow_amr.slice import standing
+from airflow_amr.slice.loop import finish, run_tasks
+from airflow_amr.slice.report import report
+from benchmarks.attempts import HonestAttempt, python
+from tests.audit.support import MAP_ONLY, QUICK, TEXT, having, numbered, standings
+from tests.support import MAPPER, REDUCER, WORD_COUNT, cheating, count_words, prose
+
+ECHO = "import sys\nfor line in sys.stdin:\n    sys.stdout.write(line)\n"
+SHUFFLING = """
+import random, sys
+lines = sys.stdin.readlines()
+random.SystemRandom().shuffle(lines)
+sys.stdout.writelines(lines)
+"""
+SMALL = prose(400)
+
+
+def run(folder, source, stage="map"):
+    return HonestAttempt.run(folder, stage, python(source), numbered(2000))
+
+
+def verdict_on(attempt, receipt=None, policy=QUICK):
+    return audit_attempt(attempt.case(policy, "seed", receipt), Path(attempt.order.job.work)).verdict
+
+
+def summary(verdict):
+    finding = verdict.stages[-1]
+    return finding.outcome, finding.method, finding.exact
+
+
+def without_a_row(attempt, row=7):
+    output = Output.read(attempt.order.job, attempt.results[-1]).with_copies([row], 0)
+    return replace(attempt.receipt, stages=(output.write(Path(attempt.order.folder)).receipt,))
+
+
+def test_a_sample_that_matches_passes_and_says_what_it_rules_out(tmp_path):
+    verdict = verdict_on(run(tmp_path, ECHO))
+    assert summary(verdict) == ("passed", "sample", True)
+    assert verdict.words() == (
+        "Had 10% of this task's records been mishandled, or 10% of its rows been false, this would have caught it with "
+        f"probability 0.999999, if the mapper keeps no state between records; {verdict.stages[0].replayed} of 2,000 "
+        "replayed."
+    )
+
+
+def test_a_sample_that_differs_accuses_nobody_if_the_whole_replay_matches(tmp_path):
+    numbering = "import sys\nfor number, line in enumerate(sys.stdin):\n    print(number)\n"
+    assert summary(verdict_on(run(tmp_path, numbering))) == ("passed", "whole", False)
+
+
+def test_a_partial_replay_that_crashes_accuses_nobody(tmp_path):
+    wants_order = "import sys\nfor number, line in enumerate(sys.stdin):\n    assert int(line.split()[1]) == number\n"
+    assert summary(verdict_on(run(tmp_path, wants_order))) == ("passed", "whole", False)
+
+
+def test_output_whose_order_varies_passes_as_a_multiset_and_says_so(tmp_path):
+    verdict = verdict_on(run(tmp_path, SHUFFLING, "reduce"))
+    assert (verdict.outcome, verdict.stages[0].unordered) == ("passed", True)
+    assert "in an order that varies" in verdict.words()
+
+
+def test_output_whose_order_varies_is_still_wrong_as_a_multiset(tmp_path):
+    attempt = run(tmp_path, SHUFFLING, "reduce")
+    verdict = verdict_on(attempt, without_a_row(attempt))
+    assert (verdict.outcome, verdict.stages[0].unordered) == ("wrong", True)
+    assert verdict_on(attempt).bears_out(replace(verdict, worker="another"))
+
+
+def test_replays_that_differ_are_unverifiable(tmp_path):
+    verdict = verdict_on(run(tmp_path, f"import time\n{ECHO}print(int(time.time()) % 2, time.time())"))
+    assert verdict.outcome == "unverifiable"
+    assert "depends on something besides its input" in verdict.words()
+
+
+def test_changed_input_is_unverifiable(tmp_path):
+    attempt = run(tmp_path, ECHO)
+    (tmp_path / "input").write_text("other\n")
+    verdict = verdict_on(attempt)
+    assert verdict.outcome == "unverifiable"
+    assert "has changed" in verdict.words()
+
+
+def test_input_that_changed_behind_its_timestamp_blames_nobody(tmp_path):
+    attempt, source = run(tmp_path, ECHO), tmp_path / "input"
+    before = source.stat()
+    source.write_text(source.read_text().replace("k", "x"))
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert verdict_on(attempt).outcome == "damaged"
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[::-1])])
+def test_missing_or_changed_files_are_damaged(tmp_path, harm):
+    attempt = run(tmp_path, ECHO)
+    harm(Path(attempt.results[0].segments()[0].url))
+    assert verdict_on(attempt).outcome == "damaged"
+
+
+@pytest.mark.parametrize("mode", ["confined", "off"])
+def test_a_failed_scan_is_wrong(tmp_path, mode):
+    attempt = run(tmp_path, ECHO)
+    receipt = replace(attempt.receipt, stages=(replace(attempt.receipt.stages[0], rows=1999),))
+    assert verdict_on(attempt, receipt, Policy(replay={"map": mode})).outcome == "wrong"
+
+
+def test_one_wrong_record_is_caught_at_an_accountability_of_one(tmp_path):
+    attempt = run(tmp_path, ECHO)
+    receipt = without_a_row(attempt)
+    assert verdict_on(attempt, receipt, Policy(0.5, 0.5)).outcome == "passed"
+    assert verdict_on(attempt, receipt, Policy(1)).words().endswith("Its rows: 1 dropped.")
+
+
+def test_another_calendar_day_is_noted(tmp_path):
+    attempt = run(tmp_path, ECHO)
+    assert verdict_on(attempt).same_environment
+    assert not verdict_on(attempt, replace(attempt.receipt, day="1999-12-31")).same_environment
+
+
+def test_an_unverifiable_job_publishes_nothing_and_blames_nobody(bench):
+    bench.word_count(SMALL, f"import os\n{MAPPER}print(os.urandom(8).hex(), 1, sep='\\t')")
+    with pytest.raises(AuditError, match="unverifiable, and nobody is blamed"):
+        bench.run(WORD_COUNT)
+    assert not (bench.folder / "out").exists()
+    assert standings(bench) == {}
+
+
+def test_a_worker_with_another_interpreter_is_only_a_suspect_and_is_sampled_no_more(bench):
+    other_python = """
+import os, sys
+if os.environ["AMR_WORKER"] == "local-1":
+    with open("../marks", "r+b") as marks:
+        marks.write(b"2.9")
+"""
+    bench.word_count(TEXT, other_python + cheating(MAPPER, "alter"))
+    outcome = bench.run(WORD_COUNT, Policy(1))
+    assert (outcome.convicted, outcome.suspects, outcome.evidence) == ([], ["local-1"], [])
+    assert bench.lines() == count_words(TEXT)
+    assert standings(bench) == {"local-1": "suspect"}
+
+    bench.word_count(TEXT)
+    methods = {
+        (each.worker, each.verdict.stages[0].method) for each in bench.run(WORD_COUNT, QUICK, overwrite=True).attempts
+    }
+    assert {method for worker, method in methods if worker == "local-1"} == {"whole"}
+    assert {method for worker, method in methods if worker != "local-1"} == {"sample"}
+
+
+def test_a_reducer_is_judged_on_the_input_that_it_was_given(bench):
+    bench.word_count(SMALL, cheating(MAPPER, "alter"))
+    job_id = bench.submit(WORD_COUNT)
+    run_tasks(bench.amr, job_id)
+    finish(bench.amr, job_id)
+    outcome = report(bench.amr, job_id)
+    reducers = [each for each in outcome.attempts if each.task[0] == "r"]
+    assert len(reducers) > 2
+    assert {each.state for each in reducers} == {"passed"}
+    assert bench.lines() == count_words(SMALL)
+
+
+def test_online_a_bad_map_is_redone_before_any_reduce_starts(bench):
+    bench.word_count(SMALL, cheating(MAPPER, "alter"))
+    job_id = bench.submit(WORD_COUNT)
+    run_tasks(bench.amr, job_id, online=True)
+    outcome = report(bench.amr, job_id)
+    assert [each.name for each in having(outcome, "wrong")] == ["m-00001.0"]
+    assert [each.name for each in outcome.attempts if each.task[0] == "r"] == ["r-00000.0", "r-00001.0"]
+
+
+def test_a_conviction_lists_the_datasets_that_the_worker_touched_and_those_derived_from_them(bench):
+    bench.word_count(SMALL)
+    bench.run(WORD_COUNT)
+    for source, output in (("out", "second"), ("second", "third"), ("in.txt", "unrelated")):
+        with bench.amr.ledger.writing() as db:
+            workers.set_standing(db, "local-1", "quarantined", "test", "keep it off these jobs")
+        bench.run(MAP_ONLY.replace("in.txt", source).replace("-output out", f"-output {output}"))
+    standing.release(bench.amr, "local-1", "ops", "those jobs are done")
+    bench.word_count(SMALL, reducer=cheating(REDUCER, "drop"))
+    outcome = bench.run(WORD_COUNT.replace("-output out", "-output last"))
+
+    assert outcome.convicted == ["local-1"]
+    found = {Path(each.dataset.output).name: each.direct for each in standing.affected(bench.amr, "local-1")}
+    assert found == {"out": True, "last": True, "second": False, "third": False}
+    assert standing.evidence_against(bench.amr, "local-1") == outcome.evidence
+    events = standing.history(bench.amr, "local-1")[-2:]
+    assert [(each.standing, each.actor) for each in events] == [("trusted", "ops"), ("quarantined", "auditor")]
+
+
+def test_quarantine_never_takes_the_last_workers_silently(bench, monkeypatch, caplog):
+    monkeypatch.setattr(bench.amr.engine, "workers", lambda: frozenset({"local-0", "local-1"}))
+    bench.word_count(SMALL, cheating(MAPPER, "alter"))
+    bench.run(WORD_COUNT)
+    assert "Quarantine leaves only local-0" in caplog.text
+
+    monkeypatch.setattr(bench.amr.engine, "workers", lambda: frozenset({"local-1"}))
+    with pytest.raises(AuditError, match=r"No worker is left.*quarantined: local-1.*amr workers release"):
+        bench.run(WORD_COUNT, overwrite=True)

@@ -1,0 +1,48 @@
+"""Standing, evidence and the chain on a real PostgreSQL ledger."""
+
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+
+from airflow_amr.ledger import tables
+from airflow_amr.model.errors import MalformedError, UsageError
+from airflow_amr.slice import standing
+from airflow_amr.slice.verification import check_ledger
+from tests.support import MAPPER, WORD_COUNT, Bench, cheating, prose
+from tools import postgres
+
+pytestmark = pytest.mark.servers
+
+
+@pytest.fixture
+def ledger_url():
+    if not (programs := postgres.find_programs()):
+        pytest.skip("PostgreSQL is not installed")
+    with postgres.server(programs) as server:
+        fields = (server[name] for name in ("login", "password", "host", "port", "schema"))
+        yield sa.URL.create("postgresql+psycopg", *fields).render_as_string(hide_password=False)
+
+
+def test_a_conviction_its_reach_and_the_chain(tmp_path, ledger_url):
+    with Bench(tmp_path, ledger_url=ledger_url) as bench:
+        bench.word_count(prose(400))
+        bench.run(WORD_COUNT)
+        bench.run("-D mapreduce.job.maps=1 -input out/part-00000 -output derived -mapper cat -numReduceTasks 0")
+        bench.word_count(prose(400), cheating(MAPPER, "alter"))
+        (cheat,) = bench.run(WORD_COUNT, overwrite=True).convicted
+
+        listed = {each.name: (each.standing, each.wrong) for each in standing.workers_of(bench.amr)}
+        assert (listed[cheat], listed["local-0"]) == (("quarantined", 1), ("trusted", 0))
+        assert [Path(each.dataset.output).name for each in standing.affected(bench.amr, cheat)] == ["out", "derived"]
+
+        length, vouched = check_ledger(bench.amr, [bench.amr.key.public])
+        assert length == vouched
+        with bench.amr.ledger.writing() as db:
+            db.execute(tables.chain.delete().where(tables.chain.c.position == length))
+        with pytest.raises(MalformedError):
+            check_ledger(bench.amr, [bench.amr.key.public])
+
+    with Bench(tmp_path / "tenant", ledger_url=ledger_url) as other, pytest.raises(UsageError, match="another signing"):
+        other.word_count("a\n")
+        other.run(WORD_COUNT)
