@@ -19,6 +19,7 @@ Info = dict[str, Any]
 
 _ERRORS: dict[str, type[OSError]] = {
     "Path is not a file": IsADirectoryError,
+    "(is not a directory)": NotADirectoryError,
     "AccessControlException": PermissionError,
     "AuthorizationException": PermissionError,
     "SecurityException": PermissionError,
@@ -43,7 +44,7 @@ class Hdfs(AbstractFileSystem):  # type: ignore[misc]
         """An outage is an error here, where fsspec would answer no."""
         try:
             self.info(path)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
         return True
 

@@ -98,6 +98,8 @@ def test_missing_files_and_modes(folder):
     with pytest.raises(IsADirectoryError):
         read(folder)
     fs.make_folder(f"{folder}/a/private", 0o700)
+    write(f"{folder}/a/file")
+    assert not fs.exists(f"{folder}/a/file/below")
     assert [info(f"{folder}/{name}")["mode"] for name in ("a", "a/private")] == [0o755, 0o700]
     assert fs.acting_user(f"{folder}/not/yet") == fs.login_user()
     assert fs.list_names(folder) == ["a"]

@@ -23,13 +23,13 @@ def storage_as(user):
 
 def test_a_retry_reattaches_to_a_long_silent_wave_and_publishes_out_of_the_workers_reach(tmp_path, hdfs_folder, gate):
     filesystems.make_folder(hdfs_folder, 0o1777)
-    data = f"{hdfs_folder}/publisher's [own] 100%"
+    root = f"{hdfs_folder}/amr"
     timeouts = {
         "mapreduce.task.timeout": str(TIMEOUT_SECONDS * 1000),
         "mapreduce.task.timeout.check-interval-ms": "500",
     }
     settings = {
-        "root": f"{data}/amr",
+        "root": root,
         "storage": storage_as("publisher"),
         "cluster": {"user": "submitter", "properties": timeouts},
     }
@@ -50,7 +50,7 @@ def test_a_retry_reattaches_to_a_long_silent_wave_and_publishes_out_of_the_worke
         attempts = report(retry.amr, job_id).attempts
     assert [(attempt.state, attempt.verdict.trust) for attempt in attempts] == [("passed", "hostile-workers")] * 4
     assert first.lines() == count_words(TEXT)
-    assert filesystems.list_names(f"{data}/amr/work") == []
+    assert filesystems.list_names(f"{root}/work") == []
 
     maps, reduces = first.applications()
     assert (maps["user"], reduces["user"]) == ("submitter", "submitter")

@@ -1,6 +1,7 @@
 """The Hadoop engine. Each wave is a map-only streaming job whose mapper is the runtime."""
 
 import logging
+import re
 import tempfile
 from pathlib import Path
 
@@ -27,6 +28,10 @@ class HadoopEngine:
     def __init__(self, settings: ClusterSettings, root: str, scratch: Path) -> None:
         if filesystems.is_local(root):
             raise UsageError(f"The slice's root {root} is on this machine, where nodes cannot reach it. Use HDFS.")
+        if odd := re.search(r"[^\w/.@=+~-]", filesystems.split_origin(root)[1]):
+            raise UsageError(
+                f"Hadoop cannot ship files from a folder with {odd[0]!r} in its path. Choose another root."
+            )
         self._settings, self._root, self._scratch = settings, root, scratch
         self._site = conf.load(settings)
         self._yarn = Yarn(self._site, settings.user or filesystems.login_user(), settings.ca_bundle)

@@ -5,14 +5,12 @@ through Hadoop's staging folder. Nothing that a node runs comes from a work fold
 """
 
 import logging
-import re
 import secrets
 import shutil
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
-from urllib.parse import quote
 
 import msgspec
 
@@ -35,11 +33,10 @@ def ship(wave: Wave, batches: Sequence[Batch], settings: ClusterSettings, root: 
             file.writestr(str(number), msgspec.json.encode(batch))
     (folder / "barred").write_text("".join(f"{host}\n" for host in sorted(wave.avoid)))
     shutil.copy(Path(__file__).with_name("node.sh"), folder)
-    origin, archive_path = filesystems.split_origin(archive)
     return [
         *("-files", f"{BATCHES_FILE},barred,node.sh"),
-        *("-archives", f"{origin}{quote(archive_path)}#pack"),
-        *("-input", re.sub(r"[\\*?{}[\]]", r"\\\g<0>", lines)),
+        *("-archives", f"{archive}#pack"),
+        *("-input", lines),
         *("-inputformat", "org.apache.hadoop.mapred.lib.NLineInputFormat"),
         *("-output", f"{wave.orders[0].job.work}/wave-{wave.id}"),
         *("-outputformat", "org.apache.hadoop.mapred.lib.NullOutputFormat"),

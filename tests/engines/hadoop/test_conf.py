@@ -1,6 +1,7 @@
 import pytest
 
 from airflow_amr.engines.hadoop import conf
+from airflow_amr.engines.hadoop.engine import HadoopEngine
 from airflow_amr.model.cluster import ClusterSettings
 from airflow_amr.model.errors import UsageError
 
@@ -53,3 +54,11 @@ def test_mistaken_configuration_names_the_way_out(tmp_path, monkeypatch):
 )
 def test_resource_managers(properties, expected):
     assert conf.resource_managers({f"yarn.{name}": value for name, value in properties.items()}) == expected
+
+
+@pytest.mark.parametrize(
+    ("root", "message"), [("/srv/amr", "on this machine"), ("hdfs://nn/my root", "' ' in its path")]
+)
+def test_a_root_that_nodes_cannot_use_is_refused(tmp_path, root, message):
+    with pytest.raises(UsageError, match=message):
+        HadoopEngine(site(tmp_path, {}), root, tmp_path)
