@@ -1,5 +1,7 @@
 """The snapshot of a job's programs and side files, and the checks that they can run."""
 
+import errno
+import gzip
 import io
 import itertools
 import posixpath
@@ -31,12 +33,14 @@ def write_bundle(request: Request, stream: IO[bytes]) -> None:
             try:
                 for member, content in _refusing_escapes(file, _members(file)):
                     bundle.addfile(member, content)
-            except (FileNotFoundError, PermissionError) as error:
-                raise UsageError(f"Cannot read the side file {file.url}: {error}. Check its path.") from error
-            except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error) as error:
+            except (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, EOFError, zlib.error) as error:
                 raise UsageError(
                     f"The archive {file.url} is truncated or damaged ({str(error).splitlines()[0]}). Build it again."
                 ) from error
+            except OSError as error:
+                if not isinstance(error, FileNotFoundError | PermissionError) and error.errno != errno.ELOOP:
+                    raise
+                raise UsageError(f"Cannot read the side file {file.url}: {error}. Check its path.") from error
 
 
 def check_programs(request: Request, search_path: str | None) -> None:
@@ -162,6 +166,11 @@ def _tar_members(file: SideFile, stream: IO[bytes]) -> Iterator[Member]:
                 yield _entry(name, tarfile.LNKTYPE, target=_inside(file, member.linkname)), None
             elif member.isfile():
                 yield _entry(name, size=member.size), archive.extractfile(member)
+        # tarfile takes a header that is cut short for the end, and gzip checks its sum only when it is read through.
+        if archive.fileobj.tell() < archive.offset + tarfile.BLOCKSIZE:
+            raise EOFError("it has no end marker")
+        while archive.fileobj.read(1 << 20):
+            pass
 
 
 def _inside(file: SideFile, name: str) -> str:

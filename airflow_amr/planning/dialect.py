@@ -49,6 +49,7 @@ def parse(
 
     Absolute data paths lie on the file system `default_system`, unless the command names another. Empty means local.
     """
+    args = args[0] if len(args) == 1 else args  # a whole command, in quotes on the command line
     words = shell_words(args) if isinstance(args, str) else list(args)
     if any("\0" in word for word in words):
         raise UsageError("The command holds a NUL character, which no program can be given. Remove it.")
@@ -131,7 +132,7 @@ def _split_paths(listed: str) -> Iterator[str]:
     for piece in re.findall(r"\\.|.", listed + ",", re.DOTALL):
         depth = max(depth + (piece == "{") - (piece == "}"), 0)
         if piece != "," or depth:
-            path += piece
+            path += "," if piece == r"\," and not depth else piece
         elif path:
             yield path
             path = ""

@@ -3,6 +3,7 @@ import os
 import shutil
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -51,8 +52,16 @@ def test_archives_are_unpacked_and_truncated_ones_named(folder, kind):
     assert (
         members(bundled(folder, f"-archives {archive}#p"))["p/lib/words.py"] == (folder / "lib/words.py").read_bytes()
     )
-    os.truncate(archive, os.path.getsize(archive) // 2)  # noqa: PTH202
+    os.truncate(archive, Path(archive).stat().st_size // 2)
     with pytest.raises(UsageError, match=r"pack.* is truncated or damaged"):
+        bundled(folder, f"-archives {archive}")
+
+
+@pytest.mark.parametrize(("kind", "kept"), [("tar", 1024), ("tar", 1100), ("gztar", -4)])
+def test_an_archive_that_is_cut_between_members_is_named(folder, kind, kept):
+    archive = Path(shutil.make_archive(folder / "pack", kind, folder, "lib"))
+    archive.write_bytes(archive.read_bytes()[:kept])
+    with pytest.raises(UsageError, match="is truncated or damaged"):
         bundled(folder, f"-archives {archive}")
 
 

@@ -73,9 +73,13 @@ def test_a_program_is_split_without_a_shell(command, words):
     assert program_words(command) == words
 
 
+def test_a_whole_command_may_be_one_argument():
+    assert parsed([f"mapred streaming {PATHS}"]) == parsed(PATHS.split())
+
+
 def test_inputs_are_lists_of_globs():
     request = parsed("-input 'a,/b/{c,d}*,e\\,f' g -input hdfs://nn/h -output ../out")
-    assert request.inputs == ("/data/a", "/b/{c,d}*", "/data/e\\,f", "/data/g", "hdfs://nn/h")
+    assert request.inputs == ("/data/a", "/b/{c,d}*", "/data/e,f", "/data/g", "hdfs://nn/h")
     assert request.output == "/out"
 
 

@@ -36,6 +36,10 @@ class InputFormat(ABC):
         """How many lines a mapper reads for each of these records."""
         return np.ones(len(lines), np.int64)
 
+    def stored_text(self, split: Split, records: Records) -> Lines:
+        """Consecutive records of a split, as a person sees them in the file rather than as a mapper does."""
+        return self.text_of(records.lines)
+
     def text_of(self, lines: Lines) -> Lines:
         """The records as a person sees them in the file, without what the format adds for the mapper."""
         return lines

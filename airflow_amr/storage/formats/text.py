@@ -37,6 +37,9 @@ class TextInput(InputFormat):
     def splits(self, file: InputFile, split_size: int) -> list[Split]:
         _refuse_unless_lines(file)
         if codec_of(file.url):
+            # Hadoop, too, overlooks this only for bzip2.
+            if not file.size and not file.url.endswith(".bz2"):
+                raise UsageError(f"{file.url} is truncated to 0 bytes. Copy it again from its source, or leave it out.")
             return [Split(file, 0, file.size)]
         splits, start = [], 0
         while (file.size - start) / split_size > _LAST_SPLIT_SLACK:
@@ -72,6 +75,15 @@ class KeyValueInput(TextInput):
     def text_of(self, lines: Lines) -> Lines:
         separator = self._bytes("key_separator")
         return pc.replace_substring(lines, separator, self._cut_at, max_replacements=1) if separator else lines
+
+    def stored_text(self, split: Split, records: Records) -> Lines:
+        """Read again, since the mapper's line does not show where the file's was cut, or whether it was."""
+        plain, batches = TextInput({**self.options, "key_separator": ""}), []
+        for ids, lines in plain.read(split, int(records.ids[0]), len(bytes_of(records.lines)) + len(records.ids)):
+            batches.append(lines)
+            if ids[-1] >= records.ids[-1]:
+                break
+        return pa.concat_arrays(batches)[: len(records.ids)]
 
     def _for_mapper(self, records: Records) -> Lines:
         lines, separator = records.lines, self._bytes("key_separator")

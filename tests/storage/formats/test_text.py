@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import InputFile, Split
 from airflow_amr.model.recipe import Format
-from airflow_amr.storage.formats import input_format, output_format
+from airflow_amr.storage.formats import Records, input_format, output_format
 from airflow_amr.storage.lines import split_at_lf
 
 COMPRESSORS = {
@@ -105,9 +105,13 @@ def test_key_value_lines_are_cut_at_the_first_separator(tmp_path, options, fed):
     assert [line for _, line in whole(tmp_path / "text", b"a\tb,c\td\ne,f\n\n", "key-value-text", **options)] == fed
 
 
-def test_text_of_drops_the_offset():
-    reader = input_format(Format("text", {"key_separator": "."}))
-    assert reader.text_of(split_at_lf(b"0.12.5\n5.\n")).to_pylist() == [b"12.5\n", b"\n"]
+@pytest.mark.parametrize("name", ["text", "key-value-text"])
+@pytest.mark.parametrize("separator", ["", ".", "\t"])
+def test_stored_text_is_the_files_own(tmp_path, name, separator):
+    reader, data = input_format(Format(name, {"key_separator": separator, "cut_at": "="})), b"a\n1.5\tb=c=d\nbare\nz\n"
+    (split,) = reader.splits(saved(tmp_path / "text", data), 100)
+    ((ids, lines),) = reader.read(split)
+    assert reader.stored_text(split, Records(ids[1:3], lines[1:3])).to_pylist() == [b"1.5\tb=c=d\n", b"bare\n"]
 
 
 def test_lines_that_reach_the_maximum_are_left_out(tmp_path):
@@ -139,6 +143,7 @@ def test_a_truncated_archive_is_named(tmp_path, suffix, kept):
         ("text.gz", gzip.compress("word".encode("utf-16"), mtime=0), "is UTF-16"),
         ("text", gzip.compress(b"word", mtime=0), "holds gzip data"),
         ("text.gz", b"plain words\n", "not a .gz file"),
+        ("text.gz", b"", "truncated to 0 bytes"),
         ("text.snappy", b"", "snappy, which is not supported"),
     ],
 )
