@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -37,7 +38,7 @@ class AmrHook(BaseHook):
 
         return Slice(self.settings(), warm=warm)
 
-    def settings(self) -> Settings:
+    def settings(self, fallback_home: str = "") -> Settings:
         from msgspec.structs import replace
 
         from airflow_amr.slice.settings import Settings, default_home
@@ -53,7 +54,7 @@ class AmrHook(BaseHook):
             "signing_key": _signing_key(extra.pop("private_key", ""), extra.pop("key_file", "")),
         }
         # Slices share no ledger and no key, so each has a home of its own.
-        home = f"{default_home()}/slices/{quote(self.amr_conn_id, safe='')}"
+        home = fallback_home or f"{default_home()}/slices/{quote(self.amr_conn_id, safe='')}"
         settings = Settings.build({"home": home} | extra | derived)
         return replace(settings, storage=settings.storage | _hdfs_options(settings, webhdfs_id))
 
@@ -76,9 +77,11 @@ class AmrHook(BaseHook):
     def test_connection(self) -> tuple[bool, str]:
         """Reach the ledger, load the key, write to the root and, on Hadoop, ask for the nodes."""
         from airflow_amr.slice.checkup import check_up
+        from airflow_amr.slice.slice import Slice
 
         try:
-            with self.get_conn() as amr:
+            # Airflow tests a connection under a random id, which must not leave a home behind.
+            with tempfile.TemporaryDirectory() as home, Slice(self.settings(home)) as amr:
                 return True, check_up(amr)
         except AmrError as error:
             return False, str(error)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from airflow.sdk import XComArg
@@ -86,10 +87,7 @@ def check_unrendered(given: Mapping[str, Any]) -> None:
     for name in _PAIRS:
         if values[name] == _UNKNOWN:
             del values[name]
-    command = values["streaming_args"] or ()
-    # In a command that is one string, a template that is a word by itself may come to several options.
-    is_open = isinstance(command, str) and _UNKNOWN in shell_words(command)
-    if is_open or _UNKNOWN in command[:1]:
+    if _may_hide_options(values["streaming_args"] or ()):
         command_words(values | {"streaming_args": None})
         return
     options = Options(command_words(values))
@@ -101,13 +99,24 @@ def check_unrendered(given: Mapping[str, Any]) -> None:
             options.one(option[1:])
 
 
+def _may_hide_options(command: Any) -> bool:
+    """A template in an option's place may name any. In one string, a template that is a whole word may add some."""
+    words = shell_words(command) if isinstance(command, str) else list(map(str, command))
+    return any(
+        word.startswith("-") or not before.startswith("-") or (isinstance(command, str) and word == _UNKNOWN)
+        for before, word in pairwise(["", *words])
+        if _UNKNOWN in word.partition("=")[0]
+    )
+
+
 def is_known(value: Any) -> bool:
     """Whether the value is the same before and after rendering."""
     return bool(_masked(value) == value)
 
 
 def _masked(value: Any) -> Any:
-    if isinstance(value, XComArg) or (isinstance(value, str) and ("{%" in value or "{#" in value)):
+    is_block = isinstance(value, str) and ("{%" in value or "{#" in value)
+    if is_block or isinstance(value, XComArg) or callable(value):
         return _UNKNOWN
     if isinstance(value, str | os.PathLike):
         return _EXPRESSION.sub(_UNKNOWN, str(value))

@@ -45,7 +45,7 @@ def _output(report: Report) -> OutputDataset:
 
 def _audited(report: Report) -> Iterator[InputDataset]:
     """OpenLineage puts assertions on what a check reads, and that is the job's output."""
-    if not report.record.policy or (report.record.state != "published" and not report.record.message):
+    if report.record.state in ("running", "staged") or not any(each.verdict for each in report.attempts):
         return
     wrong = sorted({each.worker for each in report.attempts if each.state == "wrong"})
     assertions = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from ast import literal_eval
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -110,12 +111,12 @@ class StreamingMapReduceOperator(SliceOperator):
         if not self.audit:
             raise UsageError("A drill with audit=False would publish wrong output. Remove one.")
         try:
-            if isinstance(given, str):
-                given = msgspec.json.decode(given) if given.startswith("{") else {"workers": given.split(",")}
+            if isinstance(given, str):  # a template renders a dict as Python would write it
+                given = literal_eval(given) if given.startswith("{") else {"workers": given.replace(",", " ").split()}
             if isinstance(given, Mapping) and (unknown := given.keys() - set(Drill.__struct_fields__)):
                 raise UsageError(f"A drill has no {min(unknown)!r}. It has {', '.join(Drill.__struct_fields__)}.")
             return msgspec.convert(given, Drill, strict=False)
-        except msgspec.DecodeError as error:
+        except (msgspec.ValidationError, ValueError, SyntaxError) as error:
             raise UsageError(
                 f'drill is mistaken: {error}. Give a worker\'s name, or {{"workers": ["local-1"], "rate": 0.05}}.'
             ) from None

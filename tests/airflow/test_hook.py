@@ -73,6 +73,17 @@ def test_a_key_file_must_be_private(connect, tmp_path):
     assert key.public.id[:8] in hook.test_connection()[1]
 
 
+def test_testing_a_connection_binds_its_ledger_to_no_key_and_leaves_no_home(connect, tmp_path):
+    connect("db", conn_type="sqlite", host=str(tmp_path / "shared.db"))
+    draft, final = ({"ledger_conn_id": "db", "private_key": SigningKey.generate().pem} for _ in range(2))
+    assert connect(extra={"ledger_conn_id": "db"}).test_connection()[0]
+    assert connect(extra=draft).test_connection()[0]
+    assert not (tmp_path / "slices").exists()
+    with connect(extra=final).get_conn() as amr:
+        assert amr.key.pem == final["private_key"]
+    assert "another signing key" in connect(extra=draft).test_connection()[1]
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

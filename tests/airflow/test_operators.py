@@ -196,13 +196,14 @@ def test_each_instance_of_a_mapped_job_is_audited_and_published(dags, tasks):
 def test_programs_may_be_functions_of_the_dag_file(dags):
     dags.word_count(TEXT)
     run = dags.dag("""
-        def words(line):
+        def words(_, line):
             for word in line.split():
                 yield word, 1
         def total(word, counts):
-            yield word, sum(map(int, counts))
-        programs = {"mapper": words, "combiner": total, "reducer": total, "files": None}
-        audited_job("count", **COUNT | programs)
+            yield word, sum(counts)
+        programs = {"mapper": words, "combiner": total, "reducer": total, "input_paths": HERE + "/in.txt"}
+        jobs = StreamingMapReduceOperator.partial(task_id="job", **programs).expand(output_path=[HERE + "/out"])
+        AuditOperator(task_id="audit", job=jobs)
     """)
     assert (run.state, dags.lines()) == ("success", count_words(TEXT))
 

@@ -110,12 +110,14 @@ def test_what_only_a_run_will_know_is_let_through(dag):
             NO_PATHS | {"streaming_args": "{% for day in params.days %} -input /{{ day }} {% endfor %} -output /o"},
             NO_PATHS | {"streaming_args": "-input /{{ macros.ds_add(ds, -1) | replace('-', '/') }} -output /o"},
             NO_PATHS | {"streaming_args": given},
+            {"streaming_args": ["-D{{ params.pair }}", "{{ params.option }}", "value"]},
+            {"num_maps": lambda context, jinja_env: 2, "drill": "{'workers': ['local-1'], 'stage': None}"},
             {"input_paths": given, "properties": given, "num_reducers": "{{ params.n }}", "overwrite": given},
             {"accountability": "{{ params.p }}", "drill": {"workers": ["{{ params.worker }}"]}},
         ]
     ):
         audited_job(f"job{number}", **JOB | arguments)
-    assert dag.get_task("job4.job").upstream_task_ids == {"given"}
+    assert dag.get_task("job6.job").upstream_task_ids == {"given"}
 
 
 def test_only_an_audited_job_can_be_audited_and_outlets_belong_to_its_audit():
