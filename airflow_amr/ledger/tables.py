@@ -96,7 +96,11 @@ attempts = Table(
     Column("verdict_entry", BigInteger),
     Column("differences", LargeBinary),
     Column("methods", Text, nullable=False, default="", comment="How each stage was audited, as in map:sample."),
-    Index("ix_amr_attempts_tally", "job_id", "state", "worker", "methods"),
+    Index(  # all that the pages add up, so that they never read the rows
+        "ix_amr_attempts_tally",
+        *("job_id", "state", "worker", "methods"),
+        *("task", "started", "ended", "audit_seconds", "units", "replayed", "verdict_entry"),
+    ),
 )
 
 chain = Table(
