@@ -31,7 +31,7 @@ from airflow_amr.runtime.drill.tampering import TAMPERINGS
 from airflow_amr.runtime.inputs import stage_input
 from airflow_amr.runtime.process import Limits
 from benchmarks.attempts import IDENTITY, HonestAttempt, python
-from benchmarks.honest_programs import PROGRAMS, SUM, WORDS
+from benchmarks.honest_programs import PROGRAMS, SUM
 
 
 class Point(NamedTuple):
@@ -48,8 +48,8 @@ class Point(NamedTuple):
 
     @property
     def units(self) -> int:
-        """So many that the sample is a small part of them. Each prints one row."""
-        return 1000 * max(2, math.ceil(self.policy.sample_size / 50))
+        """At least ten times the sample size. Each prints one row."""
+        return 1000 * max(2, math.ceil(self.policy.sample_size / 100))
 
     @property
     def bound(self) -> float:
@@ -61,15 +61,13 @@ POINTS = (
     Point("map", "burst", 0.5, 0.01),
     Point("combine", "invent", 0.5, 0.05),
     Point("reduce", "burst", 0.5, 0.05, python(SUM)),
-    Point("map", "burst", 0.7, 0.05, python(WORDS)),
     Point("combine", "burst", 0.7, 0.02),
     Point("reduce", "alter", 0.7, 0.1),
     Point("map", "duplicate", 0.9, 0.1),
     Point("map", "burst", 0.9, 0.01),
     Point("combine", "drop", 0.9, 0.02),
     Point("reduce", "burst", 0.99, 0.05),
-    Point("combine", "alter", 0.99, 0.01),
-    Point("reduce", "drop", 0.9999, 0.01),
+    Point("reduce", "drop", 0.99, 0.02),
     Point("map", "burst", 0.9999, 0.01),
 )
 

@@ -4,7 +4,7 @@ from airflow_amr.model.recipe import Program
 from airflow_amr.model.value import Stage
 from benchmarks.attempts import python
 
-WORDS = """
+_WORDS = """
 import sys
 for line in sys.stdin:
     print(line.split()[0], 1, sep="\\t")
@@ -58,7 +58,7 @@ for value, key in best:
 """
 
 PROGRAMS: dict[str, tuple[Stage, Program]] = {
-    "stateless mapper": ("map", python(WORDS)),
+    "stateless mapper": ("map", python(_WORDS)),
     "reads a header": ("map", python(_HEADER)),
     "numbers its lines": ("map", python(_NUMBERING)),
     "drops repeated lines": ("map", python(_FIRST_SIGHTINGS)),

@@ -87,8 +87,14 @@ class Judge:
 
     def _examine(self, result: Result) -> Examination:
         case = self._case
-        size = case.policy.sample_size if self._mode == "confined" and self._stage not in case.stateful else 0
+        size = case.policy.sample_size if result.receipt.spans and self._may_sample() else 0
         return Examination(case.order, result, self._source, case.seed, size, self._scratch)
+
+    def _may_sample(self) -> bool:
+        """A replay of part of the input could do harm, so it must be confined, whatever spans a worker claims."""
+        if self._mode != "confined" or self._stage in self._case.stateful:
+            return False
+        return not self._replayer.new_run().escapes_the_guard
 
     def _examine_claimed(self) -> Examination:
         try:

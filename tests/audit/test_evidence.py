@@ -3,12 +3,15 @@
 import base64
 import io
 import json
+import os
 import random
 import shutil
 import tarfile
 import tempfile
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from msgspec.structs import replace
@@ -18,6 +21,7 @@ from securesystemslib.signer import SSlibKey
 
 from airflow_amr.audit import evidence
 from airflow_amr.audit.evidence import CheckedEvidence
+from airflow_amr.functions import batch
 from airflow_amr.model.errors import MalformedError
 from airflow_amr.model.evidence import Evidence
 from airflow_amr.model.verdict import Differences
@@ -25,6 +29,7 @@ from airflow_amr.storage import signing
 from airflow_amr.storage.blobs import blob_of
 from airflow_amr.storage.dossier import dossier_bytes
 from airflow_amr.storage.signing import SigningKey, seal, unseal
+from tests.runtime.functions.running import run
 from tests.support import WORD_COUNT, Bench
 
 MAPPER = """
@@ -213,3 +218,15 @@ def test_a_replay_that_disagrees_with_the_auditor_fails(bench):
     check(bench, Path(url).read_bytes())
     with pytest.raises(MalformedError, match="does not give the auditor's output"):
         check(bench, Path(url).read_bytes(), replay=True)
+
+
+def test_a_batch_function_on_parquet_is_replayed_from_its_evidence_alone(bench):
+    @batch
+    def cheat(rows):
+        return rows[1:] if os.environ["AMR_WORKER"] == "local-0" else rows
+
+    source = bench.folder / "notes.parquet"
+    pq.write_table(pa.table({"note": [f"note {row}" for row in range(50)], "score": range(50)}), source)
+    (url,) = run(bench, "-input notes.parquet -inputformat parquet -output out", mapper=cheat).evidence
+    source.unlink()
+    assert check(bench, Path(url).read_bytes(), replay=True).index.differences.dropped_count == 1

@@ -1,15 +1,19 @@
 """Each row of the table of verdicts, and each sentence of Rule 2."""
 
+import dataclasses
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from airflow_amr.audit.auditor import audit_attempt
 from airflow_amr.ledger import workers
 from airflow_amr.model.errors import AuditError
+from airflow_amr.model.recipe import Program
 from airflow_amr.model.verdict import Policy
+from airflow_amr.replay import confine
 from airflow_amr.runtime.drill.output import Output
 from airflow_amr.slice import standing
 from airflow_amr.slice.loop import finish, run_tasks
@@ -120,6 +124,16 @@ def test_one_wrong_record_is_caught_at_an_accountability_of_one(tmp_path):
     receipt = without_a_row(attempt)
     assert verdict_on(attempt, receipt, Policy(0.5, 0.5)).outcome == "passed"
     assert verdict_on(attempt, receipt, Policy(1)).words().endswith("Its rows: 1 dropped.")
+
+
+def test_claimed_spans_cannot_bring_on_a_partial_replay_where_nothing_would_confine_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(confine, "can_confine", lambda: False)
+    saves_a_copy = Program(("sh", "-c", f"tee -a {tmp_path}/saved"))
+    attempt = HonestAttempt.run(tmp_path, "map", saves_a_copy, numbered(2000))
+    output = dataclasses.replace(Output.read(attempt.order.job, attempt.results[0]), bounds={"eager": np.arange(2001)})
+    receipt = replace(attempt.receipt, stages=(output.write(Path(attempt.order.folder)).receipt,))
+    assert summary(verdict_on(attempt, receipt)) == ("passed", "whole", False)
+    assert (tmp_path / "saved").read_text() == numbered(2000) * 2
 
 
 def test_another_calendar_day_is_noted(tmp_path):
