@@ -79,7 +79,7 @@ def test_the_schedule_parses_a_log_and_its_audit_triggers_the_report(tmp_path):
     # Airflow parses any file that holds these two words, unless .airflowignore hides it.
     (tmp_path / "dags/web_server/helper.py").write_text("raise SystemError('airflow parsed this as a dag')")
     with AirflowHome(tmp_path) as home:
-        home.start("api-server", "dag-processor", "scheduler")
+        home.start("api-server").start("dag-processor", "scheduler")  # the run begins at once, and needs the API
 
         def run_of(dag_id):
             query = "select run_id, run_type from dag_run where dag_id = ?"
