@@ -13,7 +13,7 @@ from airflow_amr.planning.splits import plan_splits
 from airflow_amr.runtime.workspace import unpack_bundle
 from airflow_amr.slice.lease import refuse_overlap
 from airflow_amr.slice.outages import storage_outages
-from airflow_amr.slice.submission import _fixed_variables
+from airflow_amr.slice.submission import fixed_variables
 from airflow_amr.storage.blobs import blob_of, file_chunks
 
 
@@ -30,5 +30,5 @@ def check_job(request: Request) -> list[Forecast]:
             write_bundle(request, stream)
         bundle = blob_of(file_chunks(f"{scratch}/bundle"))
         (scratch / "bundle").rename(scratch / bundle.digest)
-        job = Job("0-0", request.recipe, bundle, name, seed=0, capture=True, variables=_fixed_variables())
+        job = Job("0-0", request.recipe, bundle, name, seed=0, capture=True, variables=fixed_variables())
         return forecast(job, splits, unpack_bundle(job.bundle_file, scratch / "bundles"), scratch)

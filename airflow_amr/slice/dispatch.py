@@ -51,6 +51,8 @@ class Dispatcher:
         available, barred = self._engine.workers(), decision.barred | quarantined
         if available is not None and not available - barred:
             raise self._no_worker(decision, available, quarantined)
+        if available is not None and self.live:
+            return  # on a cluster a wave costs many seconds, so reruns wait for company
         waves: dict[tuple[str, frozenset[str]], list[Run]] = defaultdict(list)
         for run in decision.runs:
             fresh = available is None or available - barred - run.had_it

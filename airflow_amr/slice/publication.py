@@ -1,5 +1,6 @@
 """Rule 3: copies the accepted output out of the workers' reach, checking it on the way, and only then shows it."""
 
+import logging
 import os
 from collections import deque
 from collections.abc import Iterable
@@ -39,6 +40,8 @@ from airflow_amr.storage.lines import Bytes
 from airflow_amr.storage.packed import pack
 from airflow_amr.storage.signing import seal
 
+log = logging.getLogger(__name__)
+
 
 def publish(job: TrackedJob, accepted: list[Attempt], policy: Policy | None) -> None:
     """Raises DamagedError, having published nothing, if a worker's file no longer matches its receipt."""
@@ -58,9 +61,12 @@ def publish(job: TrackedJob, accepted: list[Attempt], policy: Policy | None) -> 
     finally:
         if not swapping:
             filesystems.remove(staged)
-    record_head(amr)
-    recover(amr, output)
-    remove_work(dataset.manifest, keep_for_refinement=True)
+    try:
+        record_head(amr)
+        remove_work(dataset.manifest, keep_for_refinement=True)
+        recover(amr, output)
+    except OSError as error:
+        log.warning("%s is published, but clearing up failed: %s. `amr gc` will try again.", output, error)
 
 
 def _flush(folder: Path) -> None:

@@ -85,10 +85,8 @@ def submit(
         snapshot.flush()
         bundle = blob_of(file_chunks(snapshot.name))
         fingerprint = value_digest((request.recipe, bundle, splits, output, policy is None, drill, amr.settings.engine))
-        with amr.ledger.reading() as db:
-            earlier = jobs.unfinished_for(db, owner)
-        if same := [record for record in earlier if record.state == "running" and record.fingerprint == fingerprint]:
-            return same[-1].plan.job.id
+        if running := _take_over_same(amr, owner, fingerprint):
+            return running
 
         plan = _plan(amr, request, owner, splits, output, bundle, policy is not None, drill)
         shipped = tuple(file.link for file in request.side_files if file.content is None)
@@ -105,6 +103,18 @@ def submit(
                 jobs.set_state(db, plan.job.id, "failed", "The job could not be set up.")
             raise
     return plan.job.id
+
+
+def _take_over_same(amr: Slice, owner: Owner, fingerprint: str) -> str | None:
+    """Finding and claiming are one transaction, or the trigger of a cleared task could stop the job in between."""
+    with amr.ledger.writing() as db:
+        for record in jobs.unfinished_for(db, owner):
+            plan = record.plan
+            set_up = filesystems.exists(f"{plan.audit_folder}/{plan.job.bundle.digest}")
+            if set_up and record.state == "running" and record.fingerprint == fingerprint:
+                jobs.update(db, plan.job.id, holder=amr.holder)
+                return plan.job.id
+    return None
 
 
 def _search_path(amr: Slice, request: Request) -> str | None:
@@ -147,7 +157,7 @@ def _plan(
         f"{amr.root}/work/{job_id}",
         secrets.randbits(52),
         capture,
-        _fixed_variables(),
+        fixed_variables(),
         drill,
     )
     name = request.name or owner.task_id or output.rpartition("/")[2]
@@ -156,7 +166,7 @@ def _plan(
     return Plan(job, name, owner, splits, output, amr.settings.engine, trust, f"{amr.root}/audit/{job_id}", properties)
 
 
-def _fixed_variables() -> dict[str, str]:
+def fixed_variables() -> dict[str, str]:
     """What Hadoop leaves to chance or to the host, and a replay must find the same."""
     locale = {name: value for name, value in os.environ.items() if name in ("LANG", "TZ") or name.startswith("LC_")}
     zone = os.path.realpath("/etc/localtime").partition("/zoneinfo/")[2] or "UTC"
@@ -182,5 +192,6 @@ def _make_folders(amr: Slice, plan: Plan, snapshot: Path) -> None:
         filesystems.make_folder(plan.job.work, 0o700)
     filesystems.make_folder(plan.audit_folder, 0o700)
     for folder in (plan.job.work, plan.audit_folder):
-        with filesystems.open_write(f"{folder}/{plan.job.bundle.digest}") as stream:
+        with filesystems.open_write(f"{folder}/.bundle") as stream:
             stream.writelines(file_chunks(str(snapshot)))
+        filesystems.rename(f"{folder}/.bundle", f"{folder}/{plan.job.bundle.digest}")

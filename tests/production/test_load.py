@@ -5,15 +5,22 @@ import shlex
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from sqlalchemy import URL
 
 from airflow_amr.ledger import tables
 from airflow_amr.model.manifest import Owner
 from tests.support import Bench
+from tools import postgres
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.servers)])
 def ledger_url(request):
-    return "" if request.param == "sqlite" else request.getfixturevalue("postgres_url")
+    if request.param == "sqlite":
+        yield ""
+        return
+    with postgres.server(postgres.find_programs() or pytest.skip("PostgreSQL is not installed")) as found:
+        fields = (found[name] for name in ("login", "password", "host", "port", "schema"))
+        yield URL.create("postgresql+psycopg", *fields).render_as_string(hide_password=False)
 
 
 def test_sixteen_backfill_runs_share_a_new_ledger(tmp_path, ledger_url):
