@@ -29,6 +29,7 @@ def main(role: str, name: str) -> None:
         with snapshot_file.open("rb") as stream:
             function = SnapshotReader(stream).load()
         _keep_off_pandas()
+        pa.set_cpu_count(1)  # a task has one core, and threads would add floats up in any order
         runner = batches if wiring.batch else records
         run = runner.run_mapper if role == "mapper" else runner.run_reducer
         run(function, wiring, chunks(sys.stdin.buffer), output)

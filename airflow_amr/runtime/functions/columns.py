@@ -56,12 +56,17 @@ def _typed(columns: Sequence[pa.Array], is_key: bool = False) -> Pieces:
         if kind in (pa.string(), pa.large_string()):
             pieces += [b"\t", escape_all(as_text(column), keep)]
         elif kind and pa.types.is_integer(kind):
-            pieces += [b"\t", as_text(column), fields.INT.encode()]
+            pieces += [b"\t", _digits(column, may_be_constant=not is_key), fields.INT.encode()]
         elif kind == pa.float64() and not is_key:  # Arrow and Python spell some floats differently
             pieces += [b"\t", as_text(column), fields.FLOAT.encode()]
         else:
             pieces += [b"\t", _each(column, partial(fields.typed_field, is_key=is_key, keep=keep))]
     return [*pieces[1:], end]
+
+
+def _digits(column: pa.Array, may_be_constant: bool) -> Binaries | bytes:
+    numbers = to_numpy(column)
+    return b"%d" % numbers[0] if may_be_constant and (numbers == numbers[0]).all() else as_text(column)
 
 
 def _plain(columns: Sequence[pa.Array], separator: bytes) -> Pieces:

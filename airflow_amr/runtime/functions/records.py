@@ -11,7 +11,7 @@ import numpy as np
 
 from airflow_amr.model.errors import ProgramError
 from airflow_amr.model.recipe import Program
-from airflow_amr.runtime.functions.fields import from_typed, parquet_field, plain, typed
+from airflow_amr.runtime.functions.fields import INT, from_typed, parquet_field, plain, typed
 from airflow_amr.runtime.functions.streams import Output, input_schema
 from airflow_amr.runtime.functions.wiring import Wiring
 from airflow_amr.runtime.ordering import differs_from_previous
@@ -20,6 +20,7 @@ from airflow_amr.storage.lines import Lines, bytes_of, split_at_lf, take
 from airflow_amr.storage.tables import as_rows
 
 Function = Callable[[Any, Any], Iterable[Any] | None]
+_PAIR_TYPES = tuple, list
 _HELD_ROWS, _HELD_CHARACTERS = 1 << 16, 1 << 22
 
 
@@ -36,7 +37,7 @@ class Printer:
         rows, line_of = self._rows, self._line_of
         self._marks.append(len(rows))
         for pair in function(key, value) or ():
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
+            if not isinstance(pair, _PAIR_TYPES) or len(pair) != 2:
                 raise ProgramError(f"gave a {type(pair).__name__} that is not a pair. Write `yield key, value`")
             rows.append(line := line_of(pair[0], pair[1]))
             self._size += len(line) + 16
@@ -93,11 +94,16 @@ def _runs(wiring: Wiring, chunks: Iterable[Lines]) -> Iterator[tuple[bytes, list
     """Each key with those of its values that lie in one chunk, so that a hot key takes no more memory than another."""
     for lines in chunks:
         keys, texts = split_pairs(lines, Program(output_separator=wiring.pair_separator))
-        values = list(map(from_typed, _texts(texts))) if wiring.typed_input else _texts(texts)
+        values = _typed_values(texts) if wiring.typed_input else _texts(texts)
         starts = np.flatnonzero(differs_from_previous(keys))
         bounds = pairwise([*starts.tolist(), len(lines)])
         for key, (start, stop) in zip(take(keys, starts).to_pylist(), bounds, strict=True):
             yield key, values[start:stop]
+
+
+def _typed_values(lines: Lines) -> list[Any]:
+    numbers = bytes(bytes_of(lines)).split(f"{INT}\n".encode())[:-1]
+    return list(map(int, numbers) if len(numbers) == len(lines) else map(from_typed, _texts(lines)))
 
 
 def _texts(lines: Lines) -> list[str]:
@@ -113,12 +119,17 @@ def line_writer(wiring: Wiring) -> Callable[[Any, Any], str]:
             return plain(value if key is None else key, separator) + "\n"
         return f"{plain(key, separator)}{separator}{plain(value, separator)}\n"
 
+    def for_function(key: Any, value: Any) -> str:
+        if type(value) is int and type(key) is str and key.isascii() and key.isprintable():  # the commonest by far
+            return f"{key}{between}{value}{INT}\n"
+        return f"{typed(key, True)}{between}{typed(value)}\n"
+
     if wiring.output == "text":
         return for_text
     if wiring.output == "parquet":
         return lambda key, value: "\t".join(map(parquet_field, _cells(key, value, wiring.columns))) + "\n"
     if wiring.typed_keys:
-        return lambda key, value: f"{typed(key, True)}{between}{typed(value)}\n"
+        return for_function
     return lambda key, value: f"{plain(key)}{between}{write_value(value)}\n"
 
 
