@@ -18,9 +18,9 @@ from airflow_amr.model.manifest import Manifest
 from airflow_amr.provenance import browse
 from airflow_amr.provenance.answer import Context, File, FileId, JobInfo, Note, Record, Side, Trace
 from airflow_amr.provenance.browse import Matches
-from airflow_amr.provenance.catalog import Catalog, real_url
+from airflow_amr.provenance.catalog import Catalog
 from airflow_amr.provenance.export import export
-from airflow_amr.provenance.published import PublishedJob
+from airflow_amr.provenance.published import PublishedJob, real_url
 from airflow_amr.provenance.question import Question, WithheldError, check_traceable
 from airflow_amr.provenance.refiner import Refiner
 from airflow_amr.provenance.runs import Runs

@@ -34,7 +34,7 @@ def lineage(
 
 def _find(amr: Slice, subject: str, run_id: str | None) -> list["Step"]:
     from airflow_amr.ledger import datasets
-    from airflow_amr.provenance.catalog import real_url
+    from airflow_amr.provenance.published import real_url
     from airflow_amr.slice.lineage import behind, latest_run, of_run
 
     with amr.ledger.reading() as db:

@@ -1,6 +1,7 @@
 """amr trace: from output lines to the records that made them, or from records to the lines that they fed."""
 
 import json
+import logging
 import re
 import signal
 import sys
@@ -55,6 +56,9 @@ def trace(
     from airflow_amr import tracing
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if sys.stderr.isatty():
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("airflow_amr.provenance").setLevel(logging.INFO)
     path, lines, offsets = (place, [], []) if match is not None else parse_place(place)
     with tracing.Tracer(refine_seconds=refine_seconds) as tracer:
         where = tracer.file_id(job, path) if job else path
@@ -76,6 +80,8 @@ def trace(
             cut = f" The list is cut off: {max(stop - start, 0):,} are shown, after {start:,}. See --start and --limit."
     sys.stdout.flush()
     _summarise(answer, cut)
+    if not (answer.count or answer.complete):
+        raise typer.Exit(1)  # or a script would take it that the lines touched nothing
 
 
 def parse_place(place: str) -> tuple[str, list[range], list[int]]:

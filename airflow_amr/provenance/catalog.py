@@ -1,23 +1,17 @@
 """Finds the published jobs that a trace passes through. The ledger is opened only for what the files cannot say."""
 
-import os
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
 
 from airflow_amr.model.job import InputFile
 from airflow_amr.provenance.answer import File, JobInfo
-from airflow_amr.provenance.published import PublishedJob
-from airflow_amr.storage import filesystems
+from airflow_amr.provenance.published import PublishedJob, real_url
 from airflow_amr.storage.datasets import find_dataset, read_dataset
 
 if TYPE_CHECKING:
     from airflow_amr.ledger.database import Ledger
     from airflow_amr.ledger.datasets import DatasetRecord
-
-
-def real_url(url: str) -> str:
-    return os.path.realpath(url) if filesystems.is_local(url) else url
 
 
 class Catalog:

@@ -64,7 +64,7 @@ class PagedFile:
                 yield Found(
                     chosen + (base + firsts[page]),
                     records.ids[chosen] if records else None,
-                    _without_line_ends(self._reader.text_of(records.lines), chosen) if records else None,
+                    _without_line_ends(self._reader.stored_text(section.split, records), chosen) if records else None,
                 )
 
     def number_at(self, record_id: int) -> int | None:

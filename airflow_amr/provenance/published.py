@@ -1,5 +1,6 @@
 """A published job as a trace sees it: its stages' trails, its input files and its parts."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -9,8 +10,13 @@ from airflow_amr.model.manifest import METADATA_FOLDER, REFINED_FOLDER, Accepted
 from airflow_amr.model.verdict import StageFinding
 from airflow_amr.provenance.files import PagedFile, Section
 from airflow_amr.provenance.trails import Trail, open_trail
+from airflow_amr.storage import filesystems
 from airflow_amr.storage.datasets import Dataset
 from airflow_amr.storage.formats import output_format
+
+
+def real_url(url: str) -> str:
+    return os.path.realpath(url) if filesystems.is_local(url) else url
 
 
 @dataclass(eq=False)
@@ -60,6 +66,14 @@ class PublishedJob:
         }
         self.maps = [self.tasks[attempt.task] for attempt in self.manifest.attempts if attempt.split]
         self.reduces = [self.tasks[attempt.task] for attempt in self.manifest.attempts if not attempt.split]
+
+    def part_read_as(self, file: InputFile) -> int | None:
+        """The part that a later job's input file was, even if it was read through a link that has gone."""
+        name = real_url(file.url).rpartition("/")[2]
+        sized = {index: part for index, part in enumerate(self.manifest.parts) if part.blob.size == file.size}
+        named = [index for index, part in sized.items() if part.name == name]
+        found = named or [index for index, part in sized.items() if part.modified == file.modified]
+        return found[0] if len(found) == 1 else None
 
     @cached_property
     def parts(self) -> list[PagedFile]:

@@ -8,8 +8,8 @@ import numpy as np
 from airflow_amr.model.errors import InputChangedError, UsageError
 from airflow_amr.provenance.answer import File, JobInfo, Note
 from airflow_amr.provenance.browse import search
-from airflow_amr.provenance.catalog import Catalog, real_url
-from airflow_amr.provenance.published import PublishedJob
+from airflow_amr.provenance.catalog import Catalog
+from airflow_amr.provenance.published import PublishedJob, real_url
 from airflow_amr.provenance.runs import Reach, Runs
 from airflow_amr.provenance.walk import Allow, Walk
 from airflow_amr.runtime.inputs import check_unchanged

@@ -7,10 +7,11 @@ from airflow_amr.model.errors import DamagedError
 from airflow_amr.model.job import InputFile
 from airflow_amr.model.value import ROLES
 from airflow_amr.provenance.answer import Context, File, Hit, JobInfo, Note, Trace
-from airflow_amr.provenance.catalog import Catalog, real_url
+from airflow_amr.provenance.catalog import Catalog
 from airflow_amr.provenance.crossing import Crossing, Direction
+from airflow_amr.provenance.files import PagedFile
 from airflow_amr.provenance.links import carry
-from airflow_amr.provenance.published import PublishedJob
+from airflow_amr.provenance.published import PublishedJob, real_url
 from airflow_amr.provenance.refiner import Refiner
 from airflow_amr.provenance.runs import Reach, Runs
 
@@ -44,7 +45,7 @@ class Walk:
         for reader, number in self.readers(read.dataset if read else file.job.dataset.digest, file.url):
             theirs = reader.inputs[number]
             if not read or read.dataset or (theirs.file.size, theirs.file.modified) == (read.size, read.modified):
-                self.enter(reader, number, carry(reach, file.paged, theirs.paged))
+                self.enter(reader, number, self._carried(reach, file.paged, theirs.paged))
 
     def enter(self, job: PublishedJob, input_number: int, reach: Reach) -> None:
         self._waiting[job][input_number].append(reach)
@@ -57,7 +58,7 @@ class Walk:
                 self._lost_reader(record.job_id, record.digest, replaced=record.replaced is not None)
                 continue
             files = sorted({each.split.file for each in job.manifest.attempts if each.split}, key=lambda file: file.url)
-            numbers = [number for number, file in enumerate(files) if _is_the_file(file, dataset, url)]
+            numbers = [number for number, file in enumerate(files) if self._is_the_file(file, dataset, url)]
             if numbers and self._may_enter(job):
                 yield from ((job, number) for number in numbers)
 
@@ -95,14 +96,13 @@ class Walk:
             self.cut_short(WITHHELD)
         elif not read.dataset or (self._one_step and list_here):
             self._hits[_identity(file)].append(Hit(file, reach))
-        elif maker and maker.audited:
-            part = _part_number(maker, read)
-            self._waiting[maker][part].append(carry(reach, file.paged, maker.parts[part]))
+        elif maker and maker.audited and (part := maker.part_read_as(read)) is not None:
+            self._waiting[maker][part].append(self._carried(reach, file.paged, maker.parts[part]))
         else:
             self._hits[_identity(file)].append(Hit(file, reach))
             self.cut_short(
                 Note("unaudited", f"The trace stops at {maker.output}, which is unaudited and so has no provenance.")
-                if maker
+                if maker and not maker.audited
                 else Note(
                     "gone", f"The trace stops at {read.url}: the output that was there has gone, with its trails."
                 )
@@ -116,6 +116,22 @@ class Walk:
             self._hits[file.id].append(Hit(file, reach))
         if not self._one_step:
             self._into_readers(file, reach)
+
+    def _is_the_file(self, file: InputFile, dataset: str, url: str) -> bool:
+        if file.dataset != dataset:
+            return False
+        if maker := self._catalog.maker_of(file) if dataset else None:
+            part = maker.part_read_as(file)
+            named = real_url(url).rpartition("/")[2]
+            return file.url == url or (part is not None and maker.manifest.parts[part].name == named)
+        return real_url(file.url) == real_url(url)
+
+    def _carried(self, reach: Reach, source: PagedFile, target: PagedFile) -> Reach:
+        carried = carry(reach, source, target)
+        if reach.exact and not carried.exact:
+            message = f"The answer is a superset: {source.url} was cut into other records than it was written as."
+            self.trace.note(Note("inexact", message))
+        return carried
 
     def _may_enter(self, job: PublishedJob) -> bool:
         if not self._allow(JobInfo.of(job)):
@@ -154,20 +170,6 @@ def _order(job: PublishedJob) -> tuple[str, int]:
 
 def _name(job: PublishedJob) -> str:
     return f"job {job.manifest.name} ({job.id})"
-
-
-def _is_the_file(file: InputFile, dataset: str, url: str) -> bool:
-    if dataset:
-        return file.dataset == dataset and _base_name(file.url) == _base_name(url)
-    return not file.dataset and real_url(file.url) == real_url(url)
-
-
-def _base_name(url: str) -> str:
-    return real_url(url).rpartition("/")[2]
-
-
-def _part_number(job: PublishedJob, file: InputFile) -> int:
-    return [part.name for part in job.manifest.parts].index(_base_name(file.url))
 
 
 def _identity(file: File) -> Hashable:

@@ -1,0 +1,10 @@
+"""Workers and auditors load this first, so that a small job has many column blocks and many pages."""
+
+from airflow_amr.provenance import capture
+from airflow_amr.storage import columns, packed
+
+SIZES = ((columns, "BLOCK_LENGTH", 8), (packed, "BLOCK_LENGTH", 8), (capture, "PAGE_BYTES", 64))
+
+if __name__ == "small_blocks":
+    for setting in SIZES:
+        setattr(*setting)
