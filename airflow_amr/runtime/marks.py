@@ -7,12 +7,13 @@ There is a mark for each line as it is read, at least one at the end of input, a
 
 import os
 import platform
+from array import array
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from airflow_amr.storage.columns import FileColumn
-from airflow_amr.storage.lines import Ints
+if TYPE_CHECKING:  # a Python function's process writes marks, and starts in a fifth of the time without these
+    from airflow_amr.storage.columns import FileColumn
+    from airflow_amr.storage.lines import Ints
 
 MARKS_VARIABLE = "AMR_MARKS"
 _HEADER_BYTES = 16
@@ -25,14 +26,14 @@ class MarkWriter:
         self._stream = (path or Path(os.environ[MARKS_VARIABLE])).open("wb")
         self._stream.write(platform.python_version().ljust(_HEADER_BYTES).encode())
 
-    def lines_read(self, printed_before: Ints, printed: int) -> None:
+    def lines_read(self, printed_before: "Ints | array[int]", printed: int) -> None:
         """Some lines were read and `printed` bytes printed: so many of those before each line."""
-        self._stream.write(printed_before.astype(np.int32).data)
+        self._stream.write(printed_before if isinstance(printed_before, array) else printed_before.astype("i").data)
         if printed:
-            self._stream.write(np.int32(-printed).tobytes())
+            self._stream.write(array("i", [-printed]))
 
     def close(self) -> None:
-        self.lines_read(np.zeros(1, np.int64), 0)
+        self.lines_read(array("i", [0]), 0)
         self._stream.close()
 
 
@@ -41,8 +42,12 @@ def interpreter_version(path: Path) -> str:
         return stream.read(_HEADER_BYTES).decode("ascii", "replace").strip()
 
 
-def read_positions(path: Path, scratch: Path) -> FileColumn:
+def read_positions(path: Path, scratch: Path) -> "FileColumn":
     """The bytes printed by the time of each mark."""
+    import numpy as np
+
+    from airflow_amr.storage.columns import FileColumn
+
     positions, passed_on = FileColumn.empty(scratch), 0
     with path.open("rb") as stream:
         stream.seek(_HEADER_BYTES)

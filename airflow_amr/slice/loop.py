@@ -1,7 +1,9 @@
 """The one loop: submit, audit, reroute, publish. All that it knows is in the ledger, so any process can resume it."""
 
 import logging
-from collections.abc import Callable, Iterator
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ from airflow_amr.model.verdict import Policy
 from airflow_amr.slice import blame
 from airflow_amr.slice.auditing import AuditorGroup
 from airflow_amr.slice.cleanup import discard, kill_waves
-from airflow_amr.slice.decision import Decision, Situation, decide
+from airflow_amr.slice.decision import Audit, Decision, Situation, decide
 from airflow_amr.slice.dispatch import Dispatcher
 from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.publication import publish
@@ -22,6 +24,8 @@ from airflow_amr.slice.swap import recover
 from airflow_amr.slice.tracking import DisplacedError, TrackedJob
 
 log = logging.getLogger(__name__)
+
+_SECONDS_PER_DECISION_SECOND, _QUEUED_AUDITS = 15, 256
 
 
 class Progress(NamedTuple):
@@ -105,10 +109,13 @@ def audit_share(
     share, auditors = set(list(job.attempts)[shard::shards]), AuditorGroup(job, policy, deadline)
     with storage_outages(), ExitStack() as stack:
         stack.callback(auditors.cancel)
-        while audits := [each for each in _decide(job, policy, True)[0].audits if each.attempt.task in share]:
+        while True:
+            began = time.monotonic()
+            audits = [each for each in _decide(job, policy, True)[0].audits if each.attempt.task in share]
+            if not audits:
+                return
             auditors.start(audits)
-            _wait(amr, 0.5)
-            auditors.collect()
+            _follow(job, auditors, audits, time.monotonic() - began, 0.5, auditors.collect)
 
 
 def waves_done(amr: Slice, job_id: str) -> bool:
@@ -171,9 +178,26 @@ def _end(job: TrackedJob, state: JobState, message: str) -> None:
         discard(job.amr, job.plan)
 
 
-def _wait(amr: Slice, seconds: float) -> None:
-    amr.pool.wait(seconds)
-    _check_stopping(amr)
+def _follow(
+    job: TrackedJob,
+    auditors: AuditorGroup,
+    audits: Sequence[Audit],
+    decision_seconds: float,
+    poll_seconds: float,
+    collect: Callable[[], object],
+) -> None:
+    """Wait for something to end. A decision looks at every task, so a large job acts on each one for a while."""
+    until = time.monotonic() + _SECONDS_PER_DECISION_SECOND * decision_seconds
+    queue = secrets.SystemRandom().sample(audits, min(len(audits), _QUEUED_AUDITS))
+    while True:
+        job.amr.pool.wait(poll_seconds)
+        _check_stopping(job.amr)
+        collect()
+        if (left := until - time.monotonic()) <= 0:
+            return
+        queue = [audit for audit in queue if job.find(audit.attempt.name) is audit.attempt]
+        auditors.start(queue)
+        poll_seconds = min(poll_seconds, left)
 
 
 def _check_stopping(amr: Slice) -> None:
@@ -212,25 +236,24 @@ class _Loop:
         with job.writing() as db:
             jobs.update(db, job.id, message="")
             for each in list(job.all_attempts()):
-                if each.state == "lost" or (
-                    each.receipt and each.receipt.failure and each.receipt.failure.kind == "outage"
-                ):
+                failure = each.receipt and each.receipt.failure
+                if each.state == "lost" or (failure and failure.kind == "outage"):
                     job.update(db, each, state="abandoned")
 
     def run(self, detach: bool) -> Decision | None:
         """The decision in which every task has an accepted attempt, or None on detaching."""
         job, dispatcher, auditors = self._job, self._dispatcher, self._auditors
         try:
+            self._collect()
             while True:
-                dispatcher.collect()
-                for attempt in auditors.collect():
-                    blame.settle(job, attempt.task)
+                began = time.monotonic()
                 decision, quarantined = _decide(job, self._policy, self._auditing)
                 self._report(decision)
                 if decision.failure:
                     raise decision.failure
                 _check_stopping(job.amr)
                 auditors.start(decision.audits)
+                spent = time.monotonic() - began
                 # Audits under way may call for more reruns, and a wave has a fixed cost.
                 if decision.runs and not auditors.busy:
                     dispatcher.start(decision, quarantined)
@@ -238,9 +261,14 @@ class _Loop:
                     return decision
                 if detach and not auditors.busy:
                     return None
-                _wait(job.amr, job.amr.engine.poll_seconds)
+                _follow(job, auditors, decision.audits, spent, job.amr.engine.poll_seconds, self._collect)
         finally:
             auditors.cancel()
+
+    def _collect(self) -> None:
+        self._dispatcher.collect()
+        for attempt in self._auditors.collect():
+            blame.settle(self._job, attempt.task)
 
     def _report(self, decision: Decision) -> None:
         if self._on_progress:
