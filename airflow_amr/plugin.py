@@ -37,7 +37,7 @@ class AmrPlugin(AirflowPlugin):
     fastapi_apps = [{"name": "amr", "app": LazyApp(), "url_prefix": "/amr"}]
     external_views = [
         {"name": _TITLE, "url_route": route, "destination": destination, "href": href}
-        | {"icon": _icon("#3e587a"), "icon_dark_mode": _icon("#c2d5ec"), "nav_top_level": True}
+        | {"icon": _icon("#7391bd"), "icon_dark_mode": _icon("#c2d5ec"), "nav_top_level": True}
         for route, destination, href in (
             ("amr", "nav", "amr/"),
             ("amr-run", "dag_run", _TAB),

@@ -50,7 +50,7 @@ def main():
         fill(home)
         print("Starting Airflow.")
         home.start()
-        print(f"\nOpen {home.url}/plugin/amr and log in as admin, with the password {home.password()}", flush=True)
+        print(f"\nOpen {home.url}/plugin/amr and log in as admin, with the password {home.password()}")
         print("Press Ctrl-C to stop.", flush=True)
         home.wait_until(lambda: False, "Ctrl-C", float("inf"))
 

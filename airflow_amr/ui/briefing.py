@@ -47,6 +47,8 @@ class Output(Value):
 class Briefing(Value):
     slice: str
     job: JobRow
+    stalled: bool
+    """It is unfinished, and no task is left to finish it."""
     message: str | None
     """None without the right to task logs."""
     output: Output | None
@@ -63,7 +65,7 @@ class Briefing(Value):
     """All of a small job's. Of a large one, only those at the tasks that had trouble."""
 
 
-def brief(db: Connection, slice_name: str, job: JobRow, *, messages: bool) -> Briefing:
+def brief(db: Connection, slice_name: str, job: JobRow, *, messages: bool, stalled: bool = False) -> Briefing:
     counted, outdated = attempts.tallies(db, job.id), attempts.replaced(db, job.id)
     troubled = attempts.troubled(db, job.id, DRAWN_ATTEMPTS // 4)
     if sum(each.count for each in counted) <= DRAWN_ATTEMPTS:
@@ -84,8 +86,9 @@ def brief(db: Connection, slice_name: str, job: JobRow, *, messages: bool) -> Br
     briefing = Briefing(
         slice_name,
         job,
+        stalled,
         jobs.message(db, job.id) if messages else None,
-        dataset and Output(dataset.rows, dataset.bytes, dataset.replaced),
+        Output(dataset.rows, dataset.bytes, dataset.replaced) if dataset else None,
         culprits,
         troubles,
         sum(each.count for each in counted if each.state in (*jobs.FINDINGS, *attempts.MISHAPS)),
@@ -109,6 +112,9 @@ def _steps(briefing: Briefing) -> Iterator[Step]:
     job, states = briefing.job, {each.state for each in briefing.tallies}
     if job.state in ("blocked", "failed") and not job.dag_id:
         yield Step("Remove the cause, then run the command again.")
+    elif briefing.stalled:
+        task_id = job.audit_task_id if job.state == "staged" and job.audit_task_id else job.task_id
+        yield Step("Its task ended before the job did. See the task's log, then clear it to go on.", "task", task_id)
     elif job.state == "failed":
         yield Step("Remove the cause, then clear the job's task.", "task", job.task_id)
     elif job.state == "blocked":

@@ -51,7 +51,7 @@ def lineage(found: Sequence[tuple[str, Surroundings]], visible: Callable[[str, s
     """`found` pairs each job with its slice's name, and `visible` takes a DAG's id and that name."""
     nodes = {each.job.id: Node(name, each.job.output, each.job, focus=True) for name, each in found}
     made_here = {each.job.dataset: each.job.id for _, each in found if each.job.dataset}
-    edges, left_out = {}, 0
+    edges, left_out = dict[tuple[str, str], None](), 0
     for name, each in found:
         readers = [row for row in each.readers if row.state != "superseded" and visible(row.dag_id, name)]
         left_out += len(each.sources[_NEIGHBOURS:]) + len(readers[_NEIGHBOURS:])

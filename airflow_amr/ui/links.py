@@ -16,7 +16,7 @@ class Links:
         """`root` is the path that the pages are mounted at."""
         self.root, self.airflow = root, root.removesuffix(MOUNT)
 
-    def page(self, *segments: str, **query: object) -> str:
+    def page(self, /, *segments: str, **query: object) -> str:
         given = urlencode({name: value for name, value in query.items() if value not in (None, "")}, doseq=True)
         return f"{self.root}/{'/'.join(map(_segment, segments))}{'?' * bool(given)}{given}"
 

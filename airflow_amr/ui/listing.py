@@ -45,7 +45,8 @@ def listings(
         digest = file.job.inputs[file.number].file.dataset if file.side == "input" else file.job.dataset.digest
         dataset = datasets.get(db, digest)
         maker = jobs.by_id(db, [dataset.job_id])[dataset.job_id] if dataset else None
-        found.append(Listing(*file_id, file.url, not digest, maker, [_line(each, longest) for each in same_file]))
+        lines = [_line(each, longest) for each in same_file]
+        found.append(Listing(file.job.id, file.side, file.number, file.url, not digest, maker, lines))
     return found
 
 

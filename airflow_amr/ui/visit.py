@@ -81,6 +81,8 @@ class Visit:
 
 
 def _begin(request: Request, user: GetUserDep) -> Visit:
+    if "\0" in "".join((*request.path_params.values(), *request.query_params.values())):
+        raise HTTPException(422, "The address holds a NUL character.")  # which PostgreSQL would take for a fault
     visit = request.state.visit = Visit(request, user)
     return visit
 

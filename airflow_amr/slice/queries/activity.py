@@ -1,6 +1,7 @@
 """What audits cost and what they found, by job, by day and by worker."""
 
 from collections.abc import Collection
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
@@ -16,6 +17,7 @@ DAY = 86_400
 class Activity(Value, omit_defaults=False):
     jobs: int = 0
     work_seconds: float = 0
+    """Of audited jobs only."""
     audit_seconds: float = 0
     findings: int = 0
     drill_findings: int = 0
@@ -29,26 +31,33 @@ class Activity(Value, omit_defaults=False):
         return Activity(*(getattr(self, name) + getattr(other, name) for name in self.__struct_fields__))
 
 
-def by_job(db: Connection, selection: Selection) -> list[tuple[str, float, Activity]]:
-    """Each selected job's id, time of submission and activity. An unaudited job's work is left out of the cost."""
-    query = (
-        sa.select(
-            jobs.c.id,
-            jobs.c.submitted,
-            jobs.c.drill,
-            jobs.c.policy.is_not(None),
-            total(attempts.c.ended - attempts.c.started, sa.Double),
-            total(attempts.c.audit_seconds, sa.Double),
-            sa.func.count().filter(attempts.c.state.in_(FINDINGS)),
-        )
-        .outerjoin(attempts, attempts.c.job_id == jobs.c.id)
-        .where(*selection.conditions())
-        .group_by(jobs.c.id)
+def _by(db: Connection, key: sa.ColumnElement[Any], *conditions: sa.ColumnElement[bool]) -> dict[Any, Activity]:
+    """Each sum is a subquery, which reads one stretch of an index and sorts nothing."""
+    own = attempts.c.job_id == jobs.c.id
+    work, audit = (
+        sa.select(sa.func.sum(seconds)).where(own, jobs.c.policy.is_not(None)).scalar_subquery()
+        for seconds in (attempts.c.ended - attempts.c.started, attempts.c.audit_seconds)
     )
-    return [
-        (job_id, submitted, Activity(1, work * audited, audit, findings * (not drill), findings * drill))
-        for job_id, submitted, drill, audited, work, audit, findings in db.execute(query)
-    ]
+    findings = sa.select(sa.func.count()).where(own, attempts.c.state.in_(FINDINGS)).scalar_subquery()
+    query = sa.select(
+        key.label("bucket"),
+        sa.func.count(),
+        total(work, sa.Double),
+        total(audit, sa.Double),
+        total(sa.case((jobs.c.drill, 0), else_=findings)),
+        total(sa.case((jobs.c.drill, findings), else_=0)),
+    )
+    rows = db.execute(query.select_from(jobs).where(*conditions).group_by("bucket"))
+    return {bucket: Activity(*sums) for bucket, *sums in rows}
+
+
+def by_job(db: Connection, job_ids: Collection[str]) -> dict[str, Activity]:
+    return _by(db, jobs.c.id, jobs.c.id.in_(job_ids))
+
+
+def by_day(db: Connection, selection: Selection) -> dict[int, Activity]:
+    """By the UTC day of submission, counted from 1970."""
+    return _by(db, sa.cast(sa.func.floor(jobs.c.submitted / DAY), sa.Integer), *selection.conditions())
 
 
 class WorkerActivity(Value, omit_defaults=False):

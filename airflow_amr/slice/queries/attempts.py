@@ -70,7 +70,7 @@ _ROWS = sa.select(*(attempts.c[name] for name in AttemptRow.__struct_fields__))
 
 
 def _rows(db: Connection, query: sa.Select[Any]) -> list[AttemptRow]:
-    return [AttemptRow(*row) for row in db.execute(query)]
+    return [AttemptRow(**row) for row in db.execute(query).mappings()]
 
 
 def total(column: Any, kind: type[sa.types.TypeEngine[Any]] = sa.BigInteger) -> sa.ColumnElement[Any]:
@@ -94,7 +94,8 @@ def tallies(db: Connection, job_id: str) -> list[Tally]:
         total(each.audit_seconds, sa.Double),
         sa.func.max(each.verdict_entry),
     )
-    return [Tally(*row) for row in db.execute(query.where(each.job_id == job_id).group_by(*query.selected_columns[:3]))]
+    rows = db.execute(query.where(each.job_id == job_id).group_by(each.state, each.worker, each.methods))
+    return [Tally(*list(row)) for row in rows]
 
 
 def page(db: Connection, job_id: str, limit: int, skip: int = 0) -> list[AttemptRow]:
@@ -120,7 +121,7 @@ def blamed(db: Connection, job_id: str) -> dict[str, str]:
     """Each worker that is blamed, as `convicted` or else `suspect`."""
     query = sa.select(attempts.c.worker, sa.func.min(attempts.c.blame)).group_by(attempts.c.worker)
     wrong = (attempts.c.job_id == job_id, attempts.c.state == "wrong", attempts.c.blame != "")
-    return dict(db.execute(query.where(*wrong)).tuples().all())
+    return dict(db.execute(query.where(*wrong)).all())
 
 
 def reason(db: Connection, job_id: str, attempt: AttemptRow) -> str:

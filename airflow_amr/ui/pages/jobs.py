@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from airflow_amr.slice.queries import attempts
+from airflow_amr.ui import task_states
 from airflow_amr.ui.briefing import brief
 from airflow_amr.ui.lineage import lineage, surroundings
 from airflow_amr.ui.visit import VisitDep
@@ -23,8 +24,9 @@ def job(
     skip: Annotated[int, Query(ge=0, lt=2**31)] = 0,
 ) -> Response:
     job = visit.job(slice, job_id, "verdicts")
+    stalled = bool(task_states.stalled([job.row]))
     with job.amr.ledger.reading() as db:
-        briefing = brief(db, slice, job.row, messages=visit.may("messages", job))
+        briefing = brief(db, slice, job.row, messages=visit.may("messages", job), stalled=stalled)
         around = surroundings(db, job.row)
         listed = (attempts.troubled if troubled else attempts.page)(db, job_id, ATTEMPTS_ON_A_PAGE + 1, skip)
     return visit.show(

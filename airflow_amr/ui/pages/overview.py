@@ -21,7 +21,8 @@ _LISTED_ALARMS = 5
 
 class _Found(NamedTuple):
     newest: list[JobRow]
-    activity: list[tuple[str, float, Activity]]
+    by_job: dict[str, Activity]
+    by_day: dict[int, Activity]
     blocked: list[JobRow]
     quarantined: frozenset[str]
 
@@ -41,19 +42,19 @@ def overview(
     def find(name: str, _: Slice, db: Connection) -> _Found:
         dag_ids = [each for each in visible[name] if not dag or each == dag]
         selection = Selection(dag_ids, first_day * DAY, kind, worker=worker, text=q)
+        newest = jobs.newest(db, selection, JOBS_ON_A_PAGE + 1, before)
         return _Found(
-            jobs.newest(db, selection, JOBS_ON_A_PAGE + 1, before),
-            activity.by_job(db, selection),
+            newest,
+            activity.by_job(db, [row.id for row in newest]),
+            activity.by_day(db, selection),
             jobs.still_blocked(db, Selection(visible[name], first_day * DAY), _LISTED_ALARMS),
             workers.quarantined(db),
         )
 
     found = visit.ask(find, list(visible))
-    by_job, by_day = {}, dict.fromkeys(range(first_day, first_day + days), Activity())
-    for each in found.values():
-        for job_id, submitted, its_activity in each.activity:
-            by_job[job_id] = its_activity
-            by_day[min(int(submitted // DAY), first_day + days - 1)] += its_activity
+    by_day = dict.fromkeys(range(first_day, first_day + days), Activity())
+    for day, its_activity in (item for each in found.values() for item in each.by_day.items()):
+        by_day[min(day, first_day + days - 1)] += its_activity  # another host's clock may be ahead
     newest = sorted(((name, row) for name in found for row in found[name].newest), key=lambda each: -each[1].submitted)
     return visit.show(
         "overview",
@@ -64,8 +65,7 @@ def overview(
         total=sum(by_day.values(), Activity()),
         days=[{"day": day * DAY, "activity": each} for day, each in by_day.items()],
         jobs=[
-            {"slice": name, "job": row, "activity": by_job.get(row.id, Activity())}
-            for name, row in newest[:JOBS_ON_A_PAGE]
+            {"slice": name, "job": row, "activity": found[name].by_job[row.id]} for name, row in newest[:JOBS_ON_A_PAGE]
         ],
         paged=before is not None,
         next=newest[JOBS_ON_A_PAGE - 1][1].submitted if newest[JOBS_ON_A_PAGE:] else None,

@@ -10,6 +10,7 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from airflow_amr.provenance import browse
 from airflow_amr.provenance.answer import Side
 from airflow_amr.provenance.runs import Runs
+from airflow_amr.storage.formats.codecs import codec_of
 from airflow_amr.tracing import File, FileId, Note, Record, Tracer
 from airflow_amr.ui.listing import listings
 from airflow_amr.ui.visit import OpenJob, Visit, VisitDep, storage_of
@@ -76,8 +77,10 @@ def _search(files: Sequence[File], line: int, text: str) -> _Found:
     at = 0
     while True:
         limit = LINES_ON_A_PAGE - len(found)
+        # A compressed file is entered from its start each time, so its steps must grow.
+        step = SEARCH_STEP_BYTES + (64 * line if codec_of(files[at].url) else 0)
         matches = browse.search(
-            files[at], text, regex=False, ignore_case=True, from_line=line, limit=limit, max_bytes=SEARCH_STEP_BYTES
+            files[at], text, regex=False, ignore_case=True, from_line=line, limit=limit, max_bytes=step
         )
         found += matches.lines
         notes |= dict.fromkeys(matches.lines.notes)

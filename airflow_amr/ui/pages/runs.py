@@ -2,14 +2,13 @@
 
 from typing import Annotated
 
-import sqlalchemy as sa
-from airflow.models import TaskInstance
-from airflow.utils.session import create_session
 from fastapi import APIRouter, Query, Response
+from sqlalchemy import Connection
 
 from airflow_amr.slice.queries import jobs
 from airflow_amr.slice.queries.jobs import JobRow
 from airflow_amr.slice.slice import Slice
+from airflow_amr.ui import task_states
 from airflow_amr.ui.briefing import Briefing, brief
 from airflow_amr.ui.lineage import Surroundings, lineage, surroundings
 from airflow_amr.ui.slices import EMBEDDED
@@ -18,7 +17,6 @@ from airflow_amr.ui.visit import VisitDep
 router = APIRouter()
 
 JOBS_ON_A_PAGE = 12
-_URGENCY = {"blocked": 0, "failed": 0, "running": 2, "staged": 2, "published": 3, "superseded": 4}
 
 
 @router.get("/run")
@@ -41,27 +39,32 @@ def run(
     )
     own = [(name, row) for name, row in found if _belongs(row, task_id, map_index)]
     latest = {(row.task_id, row.map_index): (name, row) for name, row in own}
+    stalled = task_states.stalled([row for _, row in latest.values()])
+    stopped = stalled | {row.id for _, row in latest.values() if row.state in ("blocked", "failed")}
     current = sorted(
-        latest.values(), key=lambda each: min(_URGENCY[each[1].state], 1 if each[1].id in with_findings else 9)
+        latest.values(),
+        key=lambda each: (each[1].id not in stopped, each[1].id not in with_findings, each[1].finished is not None),
     )
     shown = current[skip : skip + JOBS_ON_A_PAGE]
 
-    def details(name: str, _: Slice, db: sa.Connection) -> dict[str, tuple[Briefing, Surroundings]]:
+    def details(name: str, _: Slice, db: Connection) -> dict[str, tuple[Briefing, Surroundings]]:
         rows = [row for its_slice, row in shown if its_slice == name]
-        return {row.id: (brief(db, name, row, messages=messages), surroundings(db, row)) for row in rows}
+        return {
+            row.id: (brief(db, name, row, messages=messages, stalled=row.id in stalled), surroundings(db, row))
+            for row in rows
+        }
 
     detailed = visit.ask(details, list(dict(shown)))
     cards = [detailed[name][row.id] for name, row in shown if name in detailed]
-    stopped = sum(row.state in ("blocked", "failed") for _, row in current)
     return visit.show(
         "run",
         dag_id=dag_id,
         run_id=run_id,
         task_id=task_id,
         count=len(current),
-        stopped=stopped,
+        stopped=len(stopped),
         published=sum(row.state == "published" for _, row in current),
-        held_back=_held_back(dag_id, run_id) if stopped else [],
+        held_back=task_states.held_back(dag_id, run_id) if stopped else [],
         jobs=[briefing for briefing, _ in cards],
         lineage=lineage(
             [(briefing.slice, around) for briefing, around in cards],
@@ -81,9 +84,3 @@ def _belongs(job: JobRow, task_id: str, map_index: str) -> bool:
         return True  # a shard's map index is its own number
     of_task = not task_id or task_id in (job.task_id, job.audit_task_id)
     return of_task and (not map_index.isdecimal() or job.map_index < 0 or str(job.map_index) == map_index)
-
-
-def _held_back(dag_id: str, run_id: str) -> list[str]:
-    query = sa.select(TaskInstance.task_id).filter_by(dag_id=dag_id, run_id=run_id, state="upstream_failed")
-    with create_session(scoped=False) as session:
-        return sorted(session.scalars(query.distinct()))

@@ -5,5 +5,5 @@ import sys
 
 faulty = os.environ["AMR_WORKER"] == "local-1"
 for line in sys.stdin:
-    for word in line.split():
+    for word in line.split("\t")[-1].split():
         print(f"{word}\t{9 if faulty and len(line) % 16 == 0 else 1}")
