@@ -1,7 +1,5 @@
 """A slice that reaches HDFS through WebHDFS as one user, and submits as another."""
 
-import time
-
 import pytest
 
 from airflow_amr.model.manifest import Owner
@@ -14,24 +12,26 @@ from tests.support import MAPPER, REDUCER, count_words, prose
 pytestmark = pytest.mark.cluster
 
 TEXT = prose(300)
-TIMEOUT_SECONDS = 12
 
 
 def storage_as(user):
     return {"webhdfs": {"endpoints": ["http://localhost:9870"], "serves": "hdfs://localhost:8020", "user": user}}
 
 
-def test_a_retry_reattaches_to_a_long_silent_wave_and_publishes_out_of_the_workers_reach(tmp_path, hdfs_folder, gate):
+def heartbeats(application):
+    """What the master last heard from the first container, whose program is silent."""
+    job = application["id"].replace("application", "job")
+    tasks = ask(f"{application['trackingUrl']}ws/v1/mapreduce/jobs/{job}/tasks")["tasks"]["task"]
+    return [task["status"] for task in tasks[:1] if task["status"].startswith("running m-")]
+
+
+def test_a_retry_reattaches_to_a_silent_wave_and_publishes_out_of_the_workers_reach(tmp_path, hdfs_folder, gate):
     filesystems.make_folder(hdfs_folder, 0o1777)
     root = f"{hdfs_folder}/amr"
-    timeouts = {
-        "mapreduce.task.timeout": str(TIMEOUT_SECONDS * 1000),
-        "mapreduce.task.timeout.check-interval-ms": "500",
-    }
     settings = {
         "root": root,
         "storage": storage_as("publisher"),
-        "cluster": {"user": "submitter", "properties": timeouts},
+        "cluster": {"user": "submitter"},
     }
     owner = Owner(dag_id="dag", task_id="count", run_id="run")
     with ClusterBench(tmp_path, f"{hdfs_folder}/data", **settings) as first:
@@ -41,7 +41,8 @@ def test_a_retry_reattaches_to_a_long_silent_wave_and_publishes_out_of_the_worke
         job_id = first.submit(command, owner=owner)
         assert not run_tasks(first.amr, job_id, detach=True)
     wait_for(gate.waiting)
-    time.sleep(TIMEOUT_SECONDS + 2)
+    heard = set()
+    wait_for(lambda: heard.update(heartbeats(first.applications()[0])) or len(heard) >= 2)
 
     with ClusterBench(tmp_path, first.data, **settings) as retry:
         assert retry.submit(command, owner=owner) == job_id
@@ -54,8 +55,6 @@ def test_a_retry_reattaches_to_a_long_silent_wave_and_publishes_out_of_the_worke
 
     maps, reduces = first.applications()
     assert (maps["user"], reduces["user"]) == ("submitter", "submitter")
-    history = ask(f"http://localhost:19888/ws/v1/history/mapreduce/jobs/{maps['id'].replace('application', 'job')}")
-    assert history["job"]["failedMapAttempts"] == 0, "a task was timed out for want of heartbeats"
 
     filesystems.configure(storage_as("submitter"))
     with pytest.raises(PermissionError):

@@ -36,9 +36,10 @@ class _Heartbeat(threading.Thread):
         self._progressed = time.monotonic()
 
     def run(self) -> None:
+        began = time.monotonic()
         while not self._finished.wait(_HEARTBEAT_SECONDS):
             if time.monotonic() - self._progressed < self._patience:
-                _report(self.status)
+                _report(f"{self.status}; {time.monotonic() - began:.0f} s in all")
 
     def finish(self, status: str) -> None:
         self._finished.set()
