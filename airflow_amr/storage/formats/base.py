@@ -38,11 +38,7 @@ class InputFormat(ABC):
 
     def stored_text(self, split: Split, records: Records) -> Lines:
         """Consecutive records of a split, as a person sees them in the file rather than as a mapper does."""
-        return self.text_of(records.lines)
-
-    def text_of(self, lines: Lines) -> Lines:
-        """The records as a person sees them in the file, without what the format adds for the mapper."""
-        return lines
+        return records.lines
 
 
 class OutputFormat(ABC):

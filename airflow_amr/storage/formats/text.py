@@ -55,8 +55,8 @@ class TextInput(InputFormat):
     def line_counts(self, lines: Lines) -> Ints:
         return to_numpy(pc.count_substring(lines, b"\n")) if self._bytes("delimiter") else super().line_counts(lines)
 
-    def text_of(self, lines: Lines) -> Lines:
-        separator = self._bytes("key_separator")
+    def stored_text(self, split: Split, records: Records) -> Lines:
+        lines, separator = records.lines, self._bytes("key_separator")
         return pc.replace_substring_regex(lines, rb"\A[0-9]+" + re.escape(separator), b"") if separator else lines
 
     def _for_mapper(self, records: Records) -> Lines:
@@ -71,10 +71,6 @@ class TextInput(InputFormat):
 
 class KeyValueInput(TextInput):
     """A line is cut at the first byte of `cut_at`, and joined by `key_separator`. Without that, the value is fed."""
-
-    def text_of(self, lines: Lines) -> Lines:
-        separator = self._bytes("key_separator")
-        return pc.replace_substring(lines, separator, self._cut_at, max_replacements=1) if separator else lines
 
     def stored_text(self, split: Split, records: Records) -> Lines:
         """Read again, since the mapper's line does not show where the file's was cut, or whether it was."""
