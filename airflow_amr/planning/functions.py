@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -55,7 +56,10 @@ def with_functions(request: Request, given: Functions, folder: str) -> Request:
         # The last stage prints finished lines: all key, and no separator to add.
         program = Program(argv, wiring.pair_separator, wiring.pair_separator, key_fields=0 if is_last else 1)
         recipe = replace(recipe, **{role: program}, part_separator=b"" if is_last else recipe.part_separator)
-    return replace(request, recipe=recipe, side_files=tuple(files))
+    warnings = request.warnings
+    if "mapper" in functions and "delimiter" in recipe.input_format.options:
+        warnings += ("A mapper function takes lines, so a record that holds line breaks reaches it a line at a time.",)
+    return replace(request, recipe=recipe, side_files=tuple(files), warnings=warnings)
 
 
 def _wiring(request: Request, role: str, roles: list[str], functions: Functions) -> Wiring:
@@ -73,7 +77,7 @@ def _wiring(request: Request, role: str, roles: list[str], functions: Functions)
     if role == "mapper" and recipe.input_format.name == "parquet":
         return replace(wiring, schemas=_input_schemas(request))
     if role == "mapper":
-        return replace(wiring, key_separator=recipe.input_format.options.get("key_separator", "").encode())
+        return replace(wiring, key_separator=os.fsencode(recipe.input_format.options.get("key_separator", "")))
     return wiring
 
 

@@ -9,9 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.storage.escapes import NULL, escape_all, unescape_all
-from airflow_amr.storage.lines import Binaries, Lines, join, scalar, take, to_numpy
+from airflow_amr.storage.escapes import NULL, STEPS
+from airflow_amr.storage.lines import Binaries, Lines, bytes_of, join, scalar, take, to_numpy
 
+_PICTURE_PREFIX = NULL.encode()[:2]
 _MISFITS = (pa.ArrowException, ValueError, TypeError, KeyError, OverflowError)
 
 
@@ -65,6 +66,23 @@ def _typed_column(texts: Binaries, field: pa.Field) -> pa.Array:
         row = bisect_left(range(len(texts)), True, key=fails)
         advice = " (a string must be UTF-8; the type binary takes any bytes)" if is_text(field.type) else ""
         raise MisfitError(row, f"has no {field.type} for the column {field.name}{advice}") from None
+
+
+def escape_all(texts: Binaries, keep: str = "") -> Binaries:
+    codes = np.frombuffer(bytes_of(texts), np.int8)
+    if codes.min(initial=32) < 32:  # a control character, or one beyond ASCII
+        data = codes[codes < 32].tobytes()
+        for old, new in STEPS:
+            if old != keep and old.encode() in data:
+                texts = pc.replace_substring(texts, old, new)
+    return texts
+
+
+def unescape_all(texts: Binaries) -> Binaries:
+    if _PICTURE_PREFIX in bytes(bytes_of(texts)):
+        for old, new in reversed(STEPS):
+            texts = pc.replace_substring(texts, new, old)
+    return texts
 
 
 def is_text(kind: pa.DataType) -> bool:

@@ -1,15 +1,15 @@
 """`python -m airflow_amr.runtime.functions ROLE NAME`, in a folder that holds the files of wiring.py."""
 
+import importlib
 import os
 import sys
 import traceback
 from pathlib import Path
 
 import msgspec
-import pyarrow as pa
 
 from airflow_amr.model.errors import AmrError
-from airflow_amr.runtime.functions import batches, records
+from airflow_amr.runtime.functions.imports import Absent, prepare_arrow
 from airflow_amr.runtime.functions.streams import Output, chunks
 from airflow_amr.runtime.functions.wiring import VERSION, SnapshotReader, Wiring, file_names
 from airflow_amr.runtime.marks import MarkWriter
@@ -24,13 +24,13 @@ def main(role: str, name: str) -> None:
     output = Output(os.fdopen(os.dup(1), "wb"), MarkWriter(), is_late=role != "mapper")
     os.dup2(2, 1)
     sys.stdout = sys.stderr
-    sys.meta_path.insert(0, _Absent("airflow"))  # so that a job which runs here would run on a cluster too
+    sys.meta_path.insert(0, Absent("airflow"))  # so that a job which runs here would run on a cluster too
     try:
         with snapshot_file.open("rb") as stream:
             function = SnapshotReader(stream).load()
-        _keep_off_pandas()
-        pa.set_cpu_count(1)  # a task has one core, and threads would add floats up in any order
-        runner = batches if wiring.batch else records
+        if wiring.batch or wiring.schemas:
+            prepare_arrow()
+        runner = importlib.import_module(".batches" if wiring.batch else ".records", "airflow_amr.runtime.functions")
         run = runner.run_mapper if role == "mapper" else runner.run_reducer
         run(function, wiring, chunks(sys.stdin.buffer), output)
         output.end_input()
@@ -43,25 +43,6 @@ def main(role: str, name: str) -> None:
         sys.exit(f"Workers have no {error.name}. Ship it with -files, or install it (on Hadoop: amr pack --include).")
     finally:
         output.close()
-
-
-class _Absent:
-    def __init__(self, package: str) -> None:
-        self._package = package
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == self._package:
-            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-
-
-def _keep_off_pandas() -> None:
-    """pyarrow imports pandas, for 0.3 s, just to ask whether an object is one of its. It tries once, so let that fail.
-
-    A function can still import pandas, and `to_pandas` still works.
-    """
-    sys.meta_path.insert(0, absent := _Absent("pandas"))
-    pa.array([0])
-    sys.meta_path.remove(absent)
 
 
 if __name__ == "__main__":

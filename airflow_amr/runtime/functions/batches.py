@@ -9,24 +9,35 @@ import pyarrow.compute as pc
 
 from airflow_amr.model.errors import ProgramError
 from airflow_amr.model.recipe import Program
-from airflow_amr.runtime.functions.columns import as_strings, columns_of, lines_of
+from airflow_amr.runtime.functions.columns import as_strings, columns_of, lines_of, parquet_rows
 from airflow_amr.runtime.functions.streams import Output, input_schema
 from airflow_amr.runtime.functions.wiring import SOURCE_ROW, Wiring
 from airflow_amr.runtime.ordering import differs_from_previous, in_order
 from airflow_amr.runtime.pairs import split_pairs
-from airflow_amr.storage.lines import Binaries, Ints, Lines, running_total, split_at_lf, take, to_arrow, to_numpy
-from airflow_amr.storage.tables import as_rows
+from airflow_amr.storage.lines import (
+    Binaries,
+    Ints,
+    Lines,
+    bytes_of,
+    offsets_of,
+    running_total,
+    split_at_lf,
+    take,
+    to_arrow,
+    to_numpy,
+)
 
 Function = Callable[[pa.Table], Any]
 
 
-def run_mapper(function: Function, wiring: Wiring, chunks: Iterable[Lines], output: Output) -> None:
+def run_mapper(function: Function, wiring: Wiring, chunks: Iterable[bytes], output: Output) -> None:
     schema = input_schema(wiring)
-    if schema and SOURCE_ROW in schema.names:
-        raise ProgramError(f"cannot be given an input column named {SOURCE_ROW}. Leave it out with amr.input.columns")
-    for lines in chunks:
+    for lines in map(split_at_lf, chunks):
         if schema:
-            columns = dict(zip(schema.names, as_rows(lines, schema).columns, strict=True))
+            rows = parquet_rows(lines, schema)
+            columns = dict(zip(rows.schema.names, rows.columns, strict=True))
+            if SOURCE_ROW in columns:
+                raise ProgramError(f"cannot take a column named {SOURCE_ROW}. Leave it out with amr.input.columns")
         elif wiring.key_separator:
             keys, values = _pairs(lines, wiring.key_separator)
             columns = {"key": as_strings(keys), "value": as_strings(values)}
@@ -35,7 +46,7 @@ def run_mapper(function: Function, wiring: Wiring, chunks: Iterable[Lines], outp
         _call(function, columns, np.arange(len(lines) + 1), wiring, output)
 
 
-def run_reducer(function: Function, wiring: Wiring, chunks: Iterable[Lines], output: Output) -> None:
+def run_reducer(function: Function, wiring: Wiring, chunks: Iterable[bytes], output: Output) -> None:
     for keys, starts, values in _whole_groups(chunks, wiring.pair_separator):
         for first, stop in _without_repeats(keys):
             bounds = starts[first : stop + 1] - starts[first]
@@ -51,11 +62,11 @@ def _pairs(lines: Lines, separator: bytes) -> tuple[Binaries, Binaries]:
     return keys, pc.binary_slice(values, 0, -1)
 
 
-def _whole_groups(chunks: Iterable[Lines], separator: bytes) -> Iterator[tuple[Binaries, Ints, Binaries]]:
+def _whole_groups(chunks: Iterable[bytes], separator: bytes) -> Iterator[tuple[Binaries, Ints, Binaries]]:
     """Each group's key, the rows at which the groups begin and the last ends, and each row's value."""
     held: list[Binaries] = []
     last = None
-    for lines in chunks:
+    for lines in map(split_at_lf, chunks):
         keys, values = _pairs(lines, separator)
         starts = np.flatnonzero(differs_from_previous(keys, None if last is None else last[0].as_py()))
         if len(starts):
@@ -73,14 +84,18 @@ def _whole_groups(chunks: Iterable[Lines], separator: bytes) -> Iterator[tuple[B
 
 def _without_repeats(keys: Binaries) -> Iterator[tuple[int, int]]:
     """Ranges in which no key comes twice. A replay repeats groups, and `group_by("key")` would add them together."""
+    count = len(keys)
+    stops = np.full(count, count)
+    if not in_order(keys):
+        codes = to_numpy(pc.dictionary_encode(keys).indices)
+        order = np.argsort(codes, kind="stable")
+        repeated = np.flatnonzero(np.diff(codes[order]) == 0)
+        stops[order[repeated]] = order[repeated + 1]
+        stops = np.minimum.accumulate(stops[::-1])[::-1]
     first = 0
-    while first < len(keys):
-        count = len(rest := keys[first:])
-        if not in_order(rest):
-            repeats = np.flatnonzero(to_numpy(pc.dictionary_encode(rest).indices) != np.arange(count))
-            count = int(repeats[0]) if len(repeats) else count
-        yield first, first + count
-        first += count
+    while first < count:
+        yield first, int(stops[first])
+        first = int(stops[first])
 
 
 def _call(function: Function, columns: dict[str, pa.Array], starts: Ints, wiring: Wiring, output: Output) -> None:
@@ -92,7 +107,8 @@ def _call(function: Function, columns: dict[str, pa.Array], starts: Ints, wiring
     if (units[1:] < units[:-1]).any():
         made = made.take(to_arrow(np.argsort(units, kind="stable")))
     printed = lines_of(made.combine_chunks().to_batches()[0], wiring) if len(made) else split_at_lf(b"")
-    output.write(printed, running_total(np.bincount(units, minlength=len(sizes)))[:-1], sizes)
+    rows_before = running_total(np.bincount(units, minlength=len(sizes)))[:-1]
+    output.write(bytes_of(printed), offsets_of(printed)[rows_before].repeat(sizes))
 
 
 def _checked(result: Any, count: int) -> tuple[pa.Table, Ints]:

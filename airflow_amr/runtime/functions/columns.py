@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 from airflow_amr.model.errors import ProgramError
 from airflow_amr.runtime.functions import fields
 from airflow_amr.runtime.functions.wiring import Wiring
-from airflow_amr.storage.escapes import escape_all, unescape_all
 from airflow_amr.storage.lines import Binaries, Lines, binaries, bytes_of, offsets_of, scalar, take, to_numpy
-from airflow_amr.storage.tables import as_lines, as_text
+from airflow_amr.storage.tables import as_lines, as_rows, as_text, escape_all, unescape_all
 
 Pieces = list[Binaries | bytes]
 _NUMBERS = {ord(fields.INT): pa.int64(), ord(fields.FLOAT): pa.float64()}
@@ -28,7 +27,8 @@ def lines_of(table: pa.RecordBatch, wiring: Wiring) -> Lines:
     if wiring.output == "parquet":
         return as_lines(pa.record_batch(keys + values, names=[str(index) for index in range(len(keys + values))]))
     if wiring.output == "text":
-        pieces = _plain(keys + values, wiring.part_separator)
+        separator = wiring.part_separator
+        pieces = _plain(keys, separator) + ([separator, *_plain(values, separator)] if values else [])
     else:
         pieces = _typed(keys, is_key=True) if wiring.typed_keys else _plain(keys, b"\t")
         pieces.append(wiring.pair_separator)
@@ -80,7 +80,7 @@ def _plain(columns: Sequence[pa.Array], separator: bytes) -> Pieces:
         data = bytes(bytes_of(texts))
         if b"\n" in data or b"\r" in data:
             raise fields.unfit_for_text("text with a line break")
-        if len(columns) > 2 and separator in data and pc.match_substring(texts, separator).true_count:
+        if len(columns) > 1 and separator in data and pc.match_substring(texts, separator).true_count:
             raise fields.unfit_for_text("one of several columns that holds the field separator")
         pieces += [separator, texts]
     return pieces[1:]
@@ -88,6 +88,10 @@ def _plain(columns: Sequence[pa.Array], separator: bytes) -> Pieces:
 
 def _each(column: pa.Array, write: Callable[[Any], str]) -> Binaries:
     return pa.array([write(each).encode(errors="surrogateescape") for each in column.to_pylist()], pa.large_binary())
+
+
+def parquet_rows(lines: Lines, schema: bytes) -> pa.RecordBatch:
+    return as_rows(lines, pa.ipc.read_schema(pa.py_buffer(schema)))
 
 
 def as_strings(texts: Binaries) -> pa.Array:

@@ -10,8 +10,6 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
-import numpy as np
-
 from airflow_amr.model.errors import ProgramError
 from airflow_amr.storage.escapes import NULL, escape, unescape
 
@@ -95,7 +93,7 @@ def _tagged(value: Any, is_key: bool) -> Any:
 def _constant(value: Any) -> Any:
     """The plain number or string that one of numpy's, or of a subclass, stands for."""
     match value:
-        case np.number() | np.bool_() if type(value.item()) in _CONSTANTS:
+        case object(shape=(), dtype=object(kind="b" | "i" | "u" | "f")) if type(value.item()) in _CONSTANTS:
             return value.item()
         case str():
             return str.__str__(value)

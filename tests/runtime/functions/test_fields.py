@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from airflow_amr.model.errors import ProgramError
 from airflow_amr.runtime.functions.columns import columns_of, lines_of
 from airflow_amr.runtime.functions.fields import from_typed, plain, typed
-from airflow_amr.runtime.functions.records import line_writer
+from airflow_amr.runtime.functions.pair_lines import line_writer
 from airflow_amr.runtime.functions.wiring import Wiring
 
 AWKWARD = st.text('a1 "\\\t\n\r\0\x01\x02\x03\x04\x1f␀␉␊␛0é')

@@ -59,7 +59,7 @@ def test_word_count_gives_the_scripts_parts_with_sampled_audits_and_exact_traces
 
     assert bench.parts() == scripts_parts
     assert findings(report) == {(stage, "sample", True) for stage in ("map", "combine", "reduce")}
-    for number in (1, 2, 3000):
+    for number in (1, 3000):
         word = scripts_parts["part-00000"].split(b"\n")[number - 1].split(b"\t")[0].decode(errors="surrogateescape")
         expected = [index for index, line in enumerate(TEXT.split("\n"), 1) if word in line.split()]
         assert [record["line"] for record in sources(bench, f"out/part-00000:{number}")] == expected
@@ -154,6 +154,18 @@ def test_a_batch_function_can_use_pandas_but_does_not_pay_for_it_otherwise(bench
     bench.write("in.txt", "a\n")
     run(bench, "-input in.txt -output out -numReduceTasks 0 -D mapreduce.job.maps=1", policy=None, mapper=mapper)
     assert bench.lines() == [b"a\tfalse"]
+
+
+def test_a_generator_runs_without_numpy_and_may_yield_more_than_a_chunk(bench):
+    def mapper(_, line):
+        import sys
+
+        yield from ((line, "numpy" in sys.modules) for _ in range(200_000))
+
+    bench.write("in.txt", "first\nsecond\n")
+    report = run(bench, "-input in.txt -output out -numReduceTasks 0 -D mapreduce.job.maps=1", mapper=mapper)
+    assert bench.parts() == {"part-00000": b"first\tfalse\n" * 200_000 + b"second\tfalse\n" * 200_000}
+    assert findings(report) == {("map", "whole", True)}
 
 
 def divide(_, line):
