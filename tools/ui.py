@@ -22,11 +22,10 @@ def fill(home, say=print):
     """Make the demo runs that are not there yet, and return their ids by DAG."""
     noted = home.folder / "runs.json"
     runs = json.loads(noted.read_text()) if noted.exists() else {}
-    tweets = str(home.amr_home / "movies/synthetic/tweets.txt")
     plans = {
         "movie_ratings": ("four jobs to trace through", {}, "success"),
         "word_count": ("a drill", {"drill": "local-1"}, "success"),
-        "bad_night": ("a faulty worker, and a job that is blocked", {"input": tweets}, "failed"),
+        "bad_night": ("a faulty worker, and a job that is blocked", {}, "failed"),
     }
     for dag_id, (about, conf, expected) in plans.items():
         if dag_id not in runs:

@@ -13,7 +13,7 @@ from airflow_amr.slice.queries import attempts, jobs
 from airflow_amr.slice.queries.attempts import AttemptRow, Promise, Tally
 from airflow_amr.slice.queries.jobs import JobRow
 
-LISTED_TROUBLES = 5
+LISTED_TROUBLES = 3
 DRAWN_ATTEMPTS = 300
 
 
@@ -118,12 +118,15 @@ def _steps(briefing: Briefing) -> Iterator[Step]:
     elif job.state == "failed":
         yield Step("Remove the cause, then clear the job's task.", "task", job.task_id)
     elif job.state == "blocked":
+        mend = Step("Mend the program or its input, then clear the job's task.", "task", job.task_id)
+        audit_task, warning = job.audit_task_id or job.task_id, "Marking it as a success publishes nothing."
         if "unverifiable" in states:
-            yield Step("Mend the program or its input, then clear the job's task.", "task", job.task_id)
-            resume = "Or change the audit's settings, then clear its task."
+            yield mend
+            yield Step(f"Or change the audit's settings, then clear its task. {warning}", "task", audit_task)
         else:
-            resume = "Remove the cause, then clear the audit's task. It resumes where it stopped."
-        yield Step(f"{resume} Marking it as a success publishes nothing.", "task", job.audit_task_id or job.task_id)
+            yield Step(f"Remove the cause, then clear the audit's task, which resumes. {warning}", "task", audit_task)
+            if states & {"failed", "wrong"}:  # the job runs a snapshot of its programs, which a resumed audit keeps
+                yield replace(mend, words="If the program is at fault, mend it and clear the job's task instead.")
     for culprit in briefing.culprits if not job.drill else ():
         if culprit.standing == "quarantined":
             yield Step(

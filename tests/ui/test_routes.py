@@ -137,6 +137,7 @@ def test_the_run_tab_puts_failures_first_and_a_task_shows_only_its_job(site):
     run = site.json("viewer", RUN + "secret_dag")
     assert [each["job"]["name"] for each in run["jobs"]] == ["secret_crash", "secret_count", "secret_middle"]
     assert run["jobs"][1]["culprits"] == [{"worker": "local-1", "blame": "convicted", "standing": "quarantined"}]
+    assert "mend it and clear the job's task" in run["jobs"][0]["steps"][-1]["words"]
     task = site.json("viewer", RUN + "sales&task_id=last&map_index={MAP_INDEX}")
     assert [each["job"]["name"] for each in task["jobs"]] == ["last"]
     assert [node["job"]["name"] for node in task["lineage"]["nodes"].values()] == ["last", "secret_middle"]

@@ -1,13 +1,16 @@
-"""A run with something to look at: a worker that miscounts, and then a program whose output cannot be checked."""
+"""A run with something to look at: a worker that miscounts, and then a program whose output cannot be checked.
 
-from airflow.sdk import DAG, Param, task
+It reads the tweets that movie_ratings makes, so run that first.
+"""
+
+from airflow.sdk import DAG, task
 
 from airflow_amr.operators import audited_job
 
-with DAG("bad_night", schedule=None, doc_md=__doc__, tags=["amr"], params={"input": Param("", type="string")}):
+with DAG("bad_night", schedule=None, doc_md=__doc__, tags=["amr"]):
     count = audited_job(
         "count",
-        input_paths="{{ params.input }}",
+        input_paths="movies/synthetic/tweets.txt",
         output_path="bad_night/counts",
         mapper="python3 mapper.py",
         reducer="python3 reducer.py",

@@ -1,7 +1,7 @@
 """A job's attempts: counted by worker, or a few at a time."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -94,8 +94,8 @@ def tallies(db: Connection, job_id: str) -> list[Tally]:
         total(each.audit_seconds, sa.Double),
         sa.func.max(each.verdict_entry),
     )
-    rows = db.execute(query.where(each.job_id == job_id).group_by(each.state, each.worker, each.methods))
-    return [Tally(*list(row)) for row in rows]
+    rows: Iterable[Sequence[Any]] = db.execute(query.where(each.job_id == job_id).group_by(*query.selected_columns[:3]))
+    return [Tally(*row) for row in rows]
 
 
 def page(db: Connection, job_id: str, limit: int, skip: int = 0) -> list[AttemptRow]:
