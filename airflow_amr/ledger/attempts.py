@@ -118,4 +118,5 @@ def _attempt(row: sa.Row[Any]) -> Attempt:
         row.ended - row.started if row.started and row.ended else 0,
         row.blame,
         row.evidence,
+        row.stderr,
     )

@@ -35,6 +35,7 @@ class Attempt(Value):
     seconds: float = 0
     blame: Literal["", "suspect", "convicted"] = ""
     evidence: str = ""
+    stderr: str = ""
 
     @property
     def name(self) -> str:

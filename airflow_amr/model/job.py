@@ -1,8 +1,10 @@
 """A submitted job and the orders that its tasks are given."""
 
+from msgspec.structs import replace
+
 from airflow_amr.model.drill import Drill
 from airflow_amr.model.recipe import Recipe
-from airflow_amr.model.value import Blob, Stage, Value
+from airflow_amr.model.value import ROLES, Blob, Stage, Value
 
 
 class InputFile(Value):
@@ -40,6 +42,12 @@ class Job(Value):
     @property
     def bundle_file(self) -> "Segment":
         return Segment(f"{self.work}/{self.bundle.digest}", 0, self.bundle)
+
+    def without_variables(self) -> "Job":
+        """For the manifest, which everyone who reads the output can read. `-cmdenv` values may be secrets."""
+        programs = {role: getattr(self.recipe, role) for role in ROLES.values()}
+        bare = {role: program and replace(program, variables={}) for role, program in programs.items()}
+        return replace(self, recipe=replace(self.recipe, variables={}, **bare))
 
     def shuffles(self, stage: Stage) -> bool:
         """Whether the stage's output goes to reducers rather than to a part file."""

@@ -7,6 +7,8 @@ from airflow_amr.model.verdict import Policy, StageFinding, Trust
 METADATA_FOLDER = "_amr"
 MANIFEST_NAME = "manifest.json"
 STATEMENTS_NAME = "statements.jsonl"
+JOB_NAME = "job.json"
+"""In the audit folder: the job with its variables, which the manifest leaves out."""
 SUCCESS_NAME = "_SUCCESS"
 REFINED_FOLDER = "refined"
 """In a job's audit folder: the spans that traces have refined."""

@@ -68,6 +68,5 @@ class Receipt(Value):
     stages: tuple[StageReceipt, ...] = ()
     failure: Failure | None = None
     counters: dict[str, dict[str, int]] = {}
-    status: str = ""
-    stderr: str = ""
-    """The end of what the programs wrote there."""
+    stderr: Blob | None = None
+    """A file with the end of the programs' stderr. That may hold input records, and receipts are published."""

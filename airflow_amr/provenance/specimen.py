@@ -9,13 +9,14 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
 from airflow_amr.model.errors import DamagedError, InputChangedError, MalformedError, UsageError
-from airflow_amr.model.job import Order, Segment, attempt_name, task_index
-from airflow_amr.model.manifest import STATEMENTS_NAME
+from airflow_amr.model.job import Job, Order, Segment, attempt_name, task_index
+from airflow_amr.model.manifest import JOB_NAME, STATEMENTS_NAME, Manifest
 from airflow_amr.model.receipt import Receipt, Result, segments_in
 from airflow_amr.provenance.published import PublishedJob, TaskStage
 from airflow_amr.provenance.runs import Runs
@@ -24,7 +25,7 @@ from airflow_amr.replay.rows import entry_rows
 from airflow_amr.runtime.inputs import Feed, stage_input
 from airflow_amr.runtime.process import Limits
 from airflow_amr.runtime.workspace import unpack_bundle
-from airflow_amr.storage.blobs import CHUNK_BYTES, blob_of, read_small
+from airflow_amr.storage.blobs import CHUNK_BYTES, blob_of, file_chunks, read_small
 from airflow_amr.storage.columns import run_starts, runs_of
 from airflow_amr.storage.entries import numbers_of, read_entries
 from airflow_amr.storage.formats import input_format
@@ -42,7 +43,7 @@ class Specimen:
         segments = (
             [] if stage.attempt.split else [_partition(results[each[0].attempt.task][-1], task) for each in job.maps]
         )
-        plain = replace(job.manifest.job, capture=False)
+        plain = replace(_with_variables(job.manifest), capture=False)
         self._order = Order(plain, task, stage.attempt.number, stage.attempt.split, tuple(segments))
         self._stage, self._scratch, self._deadline = name, scratch, deadline
         self._files = unpack_bundle(segments_in(job.manifest.audit_folder, (plain.bundle,))[0], scratch / "bundles")
@@ -112,6 +113,14 @@ class Specimen:
 
 
 @lru_cache(maxsize=1)
+def _with_variables(manifest: Manifest) -> Job:
+    url = f"{manifest.audit_folder}/{JOB_NAME}"
+    try:
+        return msgspec.json.decode(b"".join(file_chunks(url)), type=Job)
+    except FileNotFoundError:
+        raise DamagedError(f"{url} is missing", url) from None
+
+
 def _results(job: PublishedJob) -> dict[str, list[Result]]:
     """Each task's stages' files, from the receipts that were published with the output."""
     statements, by_attempt = job.manifest.statements, {}

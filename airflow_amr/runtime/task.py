@@ -48,6 +48,10 @@ def run_task(
                 store(file, order.folder)
         except (ProgramError, UsageError, InputChangedError, DamagedError, MalformedError, OSError) as error:
             results, failure = [], _failure(error)
+        stderr = None
+        if said := "\n".join(filter(None, [reporter.tail, reporter.status and f"Last status: {reporter.status}"])):
+            (stderr,) = write_segments(own, [[said.encode()]])
+            store(own / stderr.digest, order.folder)
         stages = tuple(result.receipt for result in results)
         receipt = Receipt(
             order.job.id,
@@ -58,8 +62,7 @@ def run_task(
             stages,
             failure,
             reporter.counters,
-            reporter.status,
-            reporter.tail,
+            stderr,
         )
         (blob,) = write_segments(own, [[conduct.seal(receipt, key)]])
         store(own / blob.digest, order.folder)

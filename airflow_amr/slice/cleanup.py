@@ -2,7 +2,7 @@
 
 from airflow_amr.ledger import jobs
 from airflow_amr.model.job import attempt_name
-from airflow_amr.model.manifest import REFINED_FOLDER, Manifest
+from airflow_amr.model.manifest import JOB_NAME, REFINED_FOLDER, Manifest
 from airflow_amr.model.plan import Plan
 from airflow_amr.slice.slice import Slice
 from airflow_amr.storage import filesystems
@@ -35,7 +35,7 @@ def remove_work(manifest: Manifest, *, keep_for_refinement: bool) -> None:
     )
     kept: dict[str, set[str]] = {job.work: set(), manifest.audit_folder: set()}
     if keep_for_refinement and refinable:
-        kept[manifest.audit_folder] = {job.bundle.digest, REFINED_FOLDER}
+        kept[manifest.audit_folder] = {job.bundle.digest, JOB_NAME, REFINED_FOLDER}
         if job.recipe.reducers:
             kept[job.work] = {attempt_name(each.task, each.number) for each in manifest.attempts if each.split}
     for folder, names in kept.items():

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -20,7 +21,7 @@ from airflow_amr.model.receipt import Failure
 from airflow_amr.runtime.inputs import check_unchanged
 from airflow_amr.slice.decision import Decision, Run, give_up
 from airflow_amr.slice.tracking import TrackedJob
-from airflow_amr.storage.blobs import segment_chunks
+from airflow_amr.storage.blobs import read_small, segment_chunks
 
 log = logging.getLogger(__name__)
 
@@ -131,6 +132,10 @@ class Dispatcher:
                 # The seed is drawn only now that the worker is committed, and stored so that no retry draws again.
                 values |= {"receipt_digest": ended.receipt, "seed": secrets.token_hex(32)}
                 values["units"] = receipt.stages[0].units if receipt.stages else 0
+                if stderr := receipt.stderr:
+                    with suppress(DamagedError):  # it is only for people to read
+                        said = read_small(f"{order.folder}/{stderr.digest}", stderr.digest, 1 << 20)
+                        values["stderr"] = printable(said.decode(errors="replace"))
         with job.writing() as db:
             entry = chain.append(db, sealed) if sealed else None
             attempt = job.update(db, attempt, state=state, reason=printable(reason), receipt_entry=entry, **values)

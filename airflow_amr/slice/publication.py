@@ -8,11 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
+import msgspec
+
 from airflow_amr.ledger import attempts, chain, datasets, jobs
 from airflow_amr.model.attempt import Attempt
 from airflow_amr.model.errors import DamagedError, MalformedError, OutageError
 from airflow_amr.model.job import task_index, task_stage
 from airflow_amr.model.manifest import (
+    JOB_NAME,
     MANIFEST_NAME,
     METADATA_FOLDER,
     STATEMENTS_NAME,
@@ -109,8 +112,9 @@ class _Staging:
             )
             statements, head = _write(f"{self._metadata}/{STATEMENTS_NAME}", envelopes), chain.head(db)
         now, parts = datetime.now(UTC).isoformat(timespec="seconds"), tuple(part for part, _ in copied)
+        _write(f"{plan.audit_folder}/{JOB_NAME}", [msgspec.json.encode(plan.job)])
         manifest = Manifest(
-            plan.job,
+            plan.job.without_variables(),
             plan.name,
             plan.owner,
             plan.output,

@@ -40,7 +40,7 @@ def attempt(visit: VisitDep, job_id: str, name: str, slice: str = "") -> Respons
             if verdict and each.outcome == "passed" and found.state == verdict.outcome
         ],
         trust=TRUST_WORDS[job.row.trust],
-        stderr=found.receipt.stderr if found.receipt and records else None,  # no task log has this
+        stderr=found.stderr if records else None,  # no task log has this
         differences=differences and _side_by_side(differences),
         has_evidence=bool(found.evidence),
         may_read_records=records,
