@@ -27,8 +27,12 @@ class Unconfirmed(NamedTuple):
     seconds: float = 0
 
 
-class WrongGuessError(Exception):
-    """A unit printed other rows alone than among the rest, so the program keeps state."""
+class StartAgainError(Exception):
+    """Earlier divisions rest on something that a replay has now disproved."""
+
+    def __init__(self, spans: Spans, *, reordered: bool = False) -> None:
+        self.spans = Spans.wide(len(spans.first), len(spans.owner))
+        self.spans.reordered, self.spans.unguessable = reordered or spans.reordered, True
 
 
 class Narrowing:
@@ -60,7 +64,7 @@ class Narrowing:
         kinds = codes_of(take(self._specimen.units, units))  # one replay speaks for all units of the same bytes
         examples = first_of_each(kinds)
         if not take(guessed, examples[kinds]).equals(guessed):
-            raise WrongGuessError
+            raise StartAgainError(spans)
 
         def holds(kind: int) -> bool:
             with suppress(ProgramError, UsageError):
@@ -72,7 +76,7 @@ class Narrowing:
         while done < len(order):
             held = list(self._threads.map(holds, order[done : done + _CONFIRM_AT_ONCE].tolist()))
             if not all(held) and time.monotonic() < self._deadline:
-                raise WrongGuessError
+                raise StartAgainError(spans)
             done += held.index(False) if False in held else len(held)
             needed = (time.monotonic() - began) / max(done, 1) * (len(order) - done)
             if not all(held) or time.monotonic() + needed > until:
@@ -117,6 +121,9 @@ class Narrowing:
 
     def _halve(self, span: Span, middle: int, halves: Halves, asked: Asked) -> list[Span]:
         spans, (is_right, twin) = self._spans, halves
+        is_whole = span.stop - span.start == len(spans.first)
+        if twin is not None and self._twins_matter and not (spans.reordered or is_whole):
+            raise StartAgainError(spans, reordered=True)  # wider halves were in order only by chance
         spans.first[middle : span.stop] = spans.owner[span.rows[is_right]] = middle
         if twin is not None:
             spans.reordered = True

@@ -64,7 +64,7 @@ class Refiner:
         return ""
 
     def _refine(self, stage: TaskStage, spans: Spans, asked: Asked) -> tuple[Spans, str]:
-        from airflow_amr.provenance.narrowing import Narrowing, Unconfirmed, WrongGuessError
+        from airflow_amr.provenance.narrowing import Narrowing, StartAgainError, Unconfirmed
         from airflow_amr.provenance.specimen import Specimen
 
         log.info(
@@ -83,14 +83,13 @@ class Refiner:
             try:
                 while True:
                     narrowing = Narrowing(stage, specimen, spans, threads, self._deadline)
-                    narrowing.divide(asked)
                     try:
+                        narrowing.divide(asked)
                         if len(guessed := spans.touched(asked, Standing.GUESSED, surely=True)):
                             left = narrowing.confirm(guessed, self._end_of_share(stage))
                         break
-                    except WrongGuessError:
-                        spans = Spans.wide(stage.finding.units, stage.rows)
-                        spans.unguessable = True
+                    except StartAgainError as error:
+                        spans = error.spans
             finally:
                 threads.shutdown(cancel_futures=True)
         self._save(stage, spans)

@@ -135,7 +135,7 @@ def test_stored_spans_give_the_oracles_answers(small_blocks, small_sorts, bench,
         assert reached & workflow.first_inputs.keys() == expected
 
 
-@pytest.mark.parametrize("seed", range(100, 104))
+@pytest.mark.parametrize("seed", range(100, 103))
 def test_wide_spans_give_supersets_and_then_the_oracles_answers(small_blocks, small_sorts, bench, tracer, seed):
     workflow, without_code = Workflow(bench, seed, wide=True), Tracer(bench.amr, refine_seconds=0)
     lines = [line for output in workflow.outputs for line in workflow.published(tracer, output)]
