@@ -109,6 +109,8 @@ def test_a_failures_message_is_treated_as_a_task_log(site):
         assert "secret stderr &lt;b&gt;" in site.ask("viewer", address).text
         assert "right to read this DAG&#39;s task logs" in site.ask("no_logs", address).text
         assert "secret stderr" not in json.dumps(site.json("no_logs", address))
+    assert site.json("viewer", address)["stderr"] is None
+    assert "secret stderr" in site.json("user", address)["stderr"]
 
 
 def test_only_a_slices_keepers_see_jobs_of_the_command_line(site):
