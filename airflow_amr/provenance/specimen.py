@@ -112,7 +112,6 @@ class Specimen:
         return rows
 
 
-@lru_cache(maxsize=1)
 def _with_variables(manifest: Manifest) -> Job:
     url = f"{manifest.audit_folder}/{JOB_NAME}"
     try:
@@ -121,6 +120,7 @@ def _with_variables(manifest: Manifest) -> Job:
         raise DamagedError(f"{url} is missing", url) from None
 
 
+@lru_cache(maxsize=1)
 def _results(job: PublishedJob) -> dict[str, list[Result]]:
     """Each task's stages' files, from the receipts that were published with the output."""
     statements, by_attempt = job.manifest.statements, {}

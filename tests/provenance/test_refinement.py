@@ -184,8 +184,9 @@ def test_traces_at_once_agree(bench):
     bench.run(ONE_MAP)
 
     def traced(word):
-        printed = bench.cli("trace", "out", "--match", f"^{word}\t", "--json", "--refine-seconds", 500).stdout
-        return [record["line"] for record in map(json.loads, printed.splitlines()) if record["exact"]]
+        printed = bench.cli("trace", "out", "--match", f"^{word}\t", "--json", "--refine-seconds", 500)
+        assert printed.returncode == 0 and ", exact." in printed.stderr, printed.stderr
+        return [record["line"] for record in map(json.loads, printed.stdout.splitlines()) if record["exact"]]
 
     words = ["w1", "w2", "w3", "w1"]
     with ThreadPoolExecutor(3) as threads:
