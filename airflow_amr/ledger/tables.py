@@ -125,7 +125,7 @@ datasets = Table(
     Column("published", Double, nullable=False),
     Column("replaced", Double),
     Column("metadata_folder", Text, nullable=False),
-    comment="accountability is null if unaudited, and 0 if a stage was not replayed. metadata_folder is '' once gone.",
+    comment="accountability: null if unaudited, 0 if a stage was not replayed. metadata_folder: '' once gone.",
 )
 
 keys = Table(
