@@ -1,6 +1,9 @@
 """The amr command. Each subcommand imports what it needs when it runs, so that all of them start quickly."""
 
+import atexit
+import os
 import sys
+from gc import freeze, set_threshold
 
 import typer
 
@@ -33,6 +36,10 @@ app.command()(pack)
 
 
 def main() -> None:
+    # Collecting the libraries' objects, as they load and again at exit, would take a fifth of a small job's time.
+    set_threshold(100_000)
+    atexit.register(freeze)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         app()
     except AmrError as error:

@@ -3,6 +3,7 @@
 Each child leads a process group, which ends when the child does, when its caller hangs up, or when the pool closes.
 """
 
+import gc
 import importlib
 import os
 import shutil
@@ -20,6 +21,7 @@ import msgspec
 
 from airflow_amr.engines.processes import Reply, Request
 from airflow_amr.model.errors import AmrError, OutageError
+from airflow_amr.runtime.memory import reuse_freed_memory
 from airflow_amr.storage import filesystems
 
 
@@ -84,7 +86,11 @@ def _answer(caller: Connection, scratch: Path) -> None:
 
 if __name__ == "__main__":
     descriptor, folder, *modules = sys.argv[1:]
+    gc.disable()
     for preloaded in modules:
         importlib.import_module(preloaded)
+    gc.freeze()  # a collection in a child would otherwise touch, and so copy, every page of the libraries
+    gc.enable()
+    reuse_freed_memory()
     serve(socket.socket(fileno=int(descriptor)), Path(folder))
     os._exit(0)  # an orderly exit of the interpreter would only keep the caller waiting
