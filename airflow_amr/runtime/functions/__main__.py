@@ -1,5 +1,6 @@
 """`python -m airflow_amr.runtime.functions ROLE NAME`, in a folder that holds the files of wiring.py."""
 
+import gc
 import importlib
 import os
 import sys
@@ -16,6 +17,7 @@ from airflow_amr.runtime.marks import MarkWriter
 
 
 def main(role: str, name: str) -> None:
+    gc.disable()  # collecting among the imports' objects, now and at exit, would be a sixth of a short replay
     wiring_file, snapshot_file = map(Path, file_names(role))
     wiring = msgspec.json.decode(wiring_file.read_bytes(), type=Wiring)
     if wiring.version != VERSION:
@@ -32,6 +34,8 @@ def main(role: str, name: str) -> None:
             prepare_arrow()
         runner = importlib.import_module(".batches" if wiring.batch else ".records", "airflow_amr.runtime.functions")
         run = runner.run_mapper if role == "mapper" else runner.run_reducer
+        gc.freeze()
+        gc.enable()
         run(function, wiring, chunks(sys.stdin.buffer), output)
         output.end_input()
     except AmrError as error:

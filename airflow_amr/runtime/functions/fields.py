@@ -5,6 +5,7 @@ type, so that a number still begins with its digits. A tuple's members are parte
 """
 
 import json
+import sys
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -92,9 +93,10 @@ def _tagged(value: Any, is_key: bool) -> Any:
 
 def _constant(value: Any) -> Any:
     """The plain number or string that one of numpy's, or of a subclass, stands for."""
+    numpy = sys.modules.get("numpy")  # which is loaded if the function has made one of its numbers
+    if numpy and isinstance(value, numpy.number | numpy.bool_) and type(value.item()) in _CONSTANTS:
+        return value.item()
     match value:
-        case object(shape=(), dtype=object(kind="b" | "i" | "u" | "f")) if type(value.item()) in _CONSTANTS:
-            return value.item()
         case str():
             return str.__str__(value)
         case int():
