@@ -1,6 +1,5 @@
 """Who may write an output. It belongs to the task instance that made it or is making it."""
 
-import os
 import re
 from collections.abc import Iterable, Sequence
 
@@ -14,8 +13,9 @@ from airflow_amr.model.plan import JobRecord
 from airflow_amr.slice.slice import has_ended
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.datasets import find_dataset
+from airflow_amr.storage.links import real_url
 
-_OUTPUT_NAME = re.compile(r"\.?(part-.*|_SUCCESS(\.crc)?)|_amr|_logs|_temporary|\.DS_Store")
+_OUTPUT_NAME = re.compile(r"\.?(part-([mr]-)?\d{5,}([-.].*)?|_SUCCESS(\.crc)?)|_amr|_logs|_temporary|\.DS_Store")
 _WAY_OUT = "Choose another path, or set overwrite=True (amr run --overwrite) to replace it."
 
 
@@ -25,7 +25,7 @@ def _within(inner: str, outer: str) -> bool:
 
 def refuse_overlap(output: str, inputs: Iterable[str], splits: Sequence[Split]) -> None:
     for named in {*inputs, *(split.file.url for split in splits)}:
-        url = os.path.realpath(named) if filesystems.is_local(named) else named
+        url = real_url(named)
         if _within(url, output) or _within(output, url):
             raise UsageError(f"The output {output} overlaps the input {named}. Choose an output folder apart from it.")
 

@@ -12,5 +12,7 @@ def storage_outages() -> Iterator[None]:
         yield
     except PermissionError as error:
         raise UsageError(f"{error}. Give this user access, or choose another path.") from error
+    except NotADirectoryError as error:
+        raise UsageError(f"{error.filename} cannot be used: a part of that path is a file, not a folder.") from error
     except OSError as error:
         raise OutageError(f"Storage failed: {error}. Nothing is lost; try again when it is mended.") from error

@@ -67,7 +67,14 @@ def test_what_appears_in_the_output_while_the_job_runs_is_not_replaced(bench, na
 
 
 def test_plain_hadoops_output_is_replaced_only_with_overwrite(bench):
-    for name in ("part-00007", "_SUCCESS", ".part-00007.crc", "._SUCCESS.crc"):
+    for name in (
+        "part-00007",
+        "part-r-00001.gz",
+        "part-00002-1f3a-c000.csv",
+        "_SUCCESS",
+        ".part-00007.crc",
+        "._SUCCESS.crc",
+    ):
         bench.write(f"out/{name}", "")
     with pytest.raises(UsageError, match="already exists"):
         bench.submit(COPY)
@@ -83,3 +90,17 @@ def test_an_output_that_overlaps_an_input_is_refused(bench, source, output):
     (bench.folder / "link").symlink_to("data")
     with pytest.raises(UsageError, match="overlaps the input"):
         bench.submit(f"-input {source} -output {output} -mapper cat", overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["part-numbers.csv", "part-1.mp4", "part-suppliers/list.txt"])
+def test_files_that_only_begin_like_parts_are_never_replaced(bench, name):
+    theirs = bench.write(f"out/{name}", "precious")
+    with pytest.raises(UsageError, match="which no job wrote"):
+        bench.submit(COPY, overwrite=True)
+    assert theirs.read_text() == "precious"
+
+
+def test_an_output_below_a_file_is_a_mistake_and_no_outage(bench):
+    bench.write("notes", "")
+    with pytest.raises(UsageError, match="a part of that path is a file"):
+        bench.submit("-input in.txt -output notes/out -mapper cat")
