@@ -21,7 +21,7 @@ from airflow_amr.planning.properties import (
 )
 from airflow_amr.planning.side_files import side_files
 from airflow_amr.planning.stages import Stages
-from airflow_amr.planning.words import shell_words, without_launcher
+from airflow_amr.planning.words import seems_a_pipeline, shell_words, without_launcher
 from airflow_amr.storage.filesystems import is_local
 from airflow_amr.storage.formats import input_format, output_format
 
@@ -58,6 +58,11 @@ def parse(
     warnings = [*property_warnings(properties), *variable_warnings(options.pairs("cmdenv"), properties)]
     warnings += [
         f"-{name} has no effect, because no Java runs in a task." for name in _WITHOUT_EFFECT if name in options
+    ]
+    warnings += [
+        f"-{role} holds a pipe, but as on Hadoop no shell runs it. If you mean a pipeline, write bash -c '...'."
+        for role in ("mapper", "combiner", "reducer")
+        if seems_a_pipeline(options.one(role) or "")
     ]
 
     default_system = options.one("fs") or options.one("dfs") or properties.get("fs.defaultFS", default_system)

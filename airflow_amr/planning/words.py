@@ -74,3 +74,8 @@ def program_words(command: str) -> tuple[str, ...]:
     """Split as Hadoop Streaming does: at spaces and at quotes, with no escapes, and dropping empty words."""
     pieces = re.findall(r""""([^"]*)"?|'([^']*)'?|([^ "']+)""", command)
     return tuple(filter(None, map("".join, pieces)))
+
+
+def seems_a_pipeline(command: str) -> bool:
+    """Whether a program's command has a `|` of its own, outside quotes and before what could be a program."""
+    return re.search(r" \| +[\w./]", re.sub(r""""[^"]*"|'[^']*'""", "_", command)) is not None

@@ -260,3 +260,12 @@ def test_refusals_name_the_cause(options, message):
 def test_an_incomplete_command_is_refused(command, message):
     with pytest.raises(UsageError, match=message):
         parsed(command)
+
+
+@pytest.mark.parametrize(
+    ("program", "warned"),
+    [("cat | wc -l", True), ("bash -c 'cat | wc -l'", False), ("cut -d | -f 1", False), ("tr '|' x", False)],
+)
+def test_a_pipe_that_no_shell_will_run_gets_a_warning(program, warned):
+    warnings = parsed([*PATHS.split(), "-mapper", program]).warnings
+    assert any("holds a pipe" in warning for warning in warnings) == warned
