@@ -20,7 +20,7 @@ from airflow_amr.provenance.answer import Context, File, FileId, JobInfo, Note, 
 from airflow_amr.provenance.browse import Matches
 from airflow_amr.provenance.catalog import Catalog
 from airflow_amr.provenance.export import export
-from airflow_amr.provenance.published import PublishedJob, real_url
+from airflow_amr.provenance.published import PublishedJob
 from airflow_amr.provenance.question import Question, WithheldError, check_traceable
 from airflow_amr.provenance.refiner import Refiner
 from airflow_amr.provenance.runs import Runs
@@ -28,6 +28,7 @@ from airflow_amr.provenance.walk import Allow, Walk
 from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.settings import Settings
 from airflow_amr.storage import filesystems
+from airflow_amr.storage.links import real_url
 from airflow_amr.storage.signing import SigningKey, unseal
 
 if TYPE_CHECKING:

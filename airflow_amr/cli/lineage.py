@@ -7,6 +7,7 @@ import msgspec
 from typer import Argument, Option
 
 from airflow_amr.model.errors import UsageError
+from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.settings import Settings
 from airflow_amr.slice.slice import Slice
 
@@ -34,15 +35,20 @@ def lineage(
 
 def _find(amr: Slice, subject: str, run_id: str | None) -> list["Step"]:
     from airflow_amr.ledger import datasets
-    from airflow_amr.provenance.published import real_url
     from airflow_amr.slice.lineage import behind, latest_run, of_run
+    from airflow_amr.storage.datasets import find_dataset
+    from airflow_amr.storage.links import real_url
 
     with amr.ledger.reading() as db:
         if latest := latest_run(db, subject):
             if steps := of_run(db, subject, run_id or latest):
                 return steps
             raise UsageError(f"No job was submitted in run {run_id} of {subject}. Its latest run is {latest}.")
-        if not run_id and (dataset := datasets.current_at(db, real_url(amr.locate(subject, amr.working_folder)))):
+        url = real_url(amr.locate(subject, amr.working_folder))
+        with storage_outages():
+            found = find_dataset(url)  # it may have been moved or copied there
+        dataset = datasets.get(db, found.digest) if found else datasets.current_at(db, url)
+        if dataset and not run_id:
             return behind(db, dataset)
     raise UsageError(f"This slice has no DAG and no published output named {subject}. Check the name, and AMR_HOME.")
 

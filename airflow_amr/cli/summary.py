@@ -61,6 +61,7 @@ def show(amr: Slice, report: Report | None, as_json: bool, error: AmrError | Non
         print(json.dumps(_as_json(report, error)))
     elif report:
         print("\n".join(map(printable, _describe(report))))
+    sys.stdout.flush()  # so that in a log of both streams the error comes last
     if report:
         for line in _differing_rows(amr, report):
             print(printable(line), file=sys.stderr)

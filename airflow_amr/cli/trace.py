@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 import re
 import signal
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -74,7 +76,7 @@ def trace(
         print(json.dumps({"count": answer.count, "exact": answer.exact}) if as_json else answer.count)
     else:
         show = _json_line if as_json else _text_line
-        sys.stdout.buffer.writelines(map(show, answer.records(start, limit)))
+        _write(map(show, answer.records(start, limit)))
         stop = answer.count if limit is None else min(start + limit, answer.count)
         if start or stop < answer.count:
             cut = f" The list is cut off: {max(stop - start, 0):,} are shown, after {start:,}. See --start and --limit."
@@ -93,6 +95,16 @@ def parse_place(place: str) -> tuple[str, list[range], list[int]]:
     if any(each[0] > each[-1] for each in ends):
         raise UsageError(f"The lines {lines} run backward. Give a range as FIRST-LAST.")
     return path, [range(each[0], each[-1] + 1) for each in ends], [int(each) for each in offsets.split(",") if each]
+
+
+def _write(lines: Iterable[bytes]) -> None:
+    """A reader that has had enough, such as `head`, ends this as it ends grep: 1 would mean that something is gone."""
+    try:
+        sys.stdout.buffer.writelines(lines)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        raise typer.Exit(128 + signal.SIGPIPE) from None
 
 
 def _json_line(record: "Record") -> bytes:
@@ -118,7 +130,7 @@ def _summarise(answer: "Trace", cut: str) -> None:
     for job_id, name in names.items():
         if side_files := [each.name for each in answer.side_files if each.job == job_id]:
             lines.append(f"Context, the side files of {name}: {', '.join(side_files)}")
-    lines += [note.message for note in answer.notes]
+    lines += [*answer.assumptions, *(note.message for note in answer.notes)]
     print("\n".join(line.translate(_CONTROLS) for line in lines), file=sys.stderr)
 
 

@@ -73,6 +73,9 @@ def _check_target(target: str, keys: list["PublicKey"], replay: bool, amr: Slice
     url = amr.locate(target, amr.working_folder) if amr else filesystems.resolve(target, str(Path.cwd()))
     filesystem, path = filesystems.locate(url)
     if filesystem.isfile(path):
+        folder, _, name = url.rpartition("/")
+        if name.startswith("part-"):
+            raise UsageError(f"{url} is one part of an output. Give its folder: amr verify {folder}")
         return _check_evidence(url, keys, replay)
     if not filesystem.isdir(path):
         raise UsageError(f"There is no output folder or evidence file at {url}.")

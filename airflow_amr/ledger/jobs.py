@@ -12,6 +12,7 @@ from airflow_amr.model.errors import UsageError
 from airflow_amr.model.manifest import Owner
 from airflow_amr.model.plan import HOLDS_LEASE, JobRecord, JobState, Plan, WaveRecord
 from airflow_amr.model.verdict import Policy
+from airflow_amr.storage.links import real_url
 
 
 def add(db: Connection, record: JobRecord, audit_task_id: str) -> None:
@@ -38,7 +39,8 @@ def add(db: Connection, record: JobRecord, audit_task_id: str) -> None:
         "plan": _encode(plan),
     }
     db.execute(jobs.insert(), row)
-    files = {split.file.url: split.file.dataset for split in plan.splits}
+    # By real path, so that a file's readers are found whichever link each came by.
+    files = {real_url(file.url): file.dataset for file in dict.fromkeys(split.file for split in plan.splits)}
     if files:
         db.execute(job_inputs.insert(), [{"job_id": plan.job.id, "url": url, "dataset": files[url]} for url in files])
 

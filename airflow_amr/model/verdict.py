@@ -18,6 +18,7 @@ TRUST_WORDS: dict[Trust, str] = {
     "faults": "guards against faults, but not against a hostile host: workers hold the publisher's identity",
     "hostile-workers": "guards against faults and hostile workers: they cannot write where the publisher does",
 }
+_MORE_THAN_ANY_TASK = 1 << 48
 
 
 class Policy(Value, omit_defaults=False):
@@ -38,9 +39,8 @@ class Policy(Value, omit_defaults=False):
     @property
     def sample_size(self) -> int:
         """The least x with 1 - (1 - p)^x >= P. At P = 1 tasks are replayed whole, and a sample only checks spans."""
-        if self.accountability == 1:
-            return Policy().sample_size
-        return math.ceil(math.log1p(-self.accountability) / math.log1p(-self.tamper_rate))
+        chance = Policy().accountability if self.accountability == 1 else self.accountability
+        return math.ceil(min(math.log1p(-chance) / math.log1p(-self.tamper_rate), _MORE_THAN_ANY_TASK))
 
 
 def replay_modes(choice: bool | str | Mapping[str, bool | str]) -> dict[Stage, ReplayMode]:
@@ -83,6 +83,10 @@ class StageFinding(Value):
     @property
     def unit(self) -> str:
         return "record" if self.stage == "map" else "group"
+
+    def spans_were_sampled(self, policy: Policy) -> bool:
+        """Whether some of its exact spans may never have been replayed. A sample of over half a task is all of it."""
+        return self.exact and self.units >= 2 * policy.sample_size
 
     def promise(self, policy: Policy) -> str:
         """What a pass by this method rules out, and no more."""

@@ -128,6 +128,8 @@ class Trace:
     """Those that the trace crossed."""
     headers: list[Hit] = field(default_factory=list)
     side_files: list[Context] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+    """What `exact` takes on trust, in words: one for each job whose spans the audit checked only on a sample."""
     complete: bool = True
     """False if a way on was gone, unaudited or withheld, so that records may be missing."""
 

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from airflow_amr.model.job import InputFile
 from airflow_amr.provenance.answer import File, JobInfo
-from airflow_amr.provenance.published import PublishedJob, real_url
+from airflow_amr.provenance.published import PublishedJob
 from airflow_amr.storage.datasets import find_dataset, read_dataset
+from airflow_amr.storage.links import real_url
 
 if TYPE_CHECKING:
     from airflow_amr.ledger.database import Ledger

@@ -18,7 +18,7 @@ from airflow_amr.storage.lines import bytes_of, join, scalar
 def export(answer: Trace, folder: str | os.PathLike[str]) -> list[Path]:
     """Each file's records and headers, uncompressed, under its own name and as much of its path as tells it apart."""
     folder = Path(folder)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if (was_there := folder.exists()) and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} is there already. Export to a new or empty folder.")
     paths = [split_origin(hit.file.url)[1] for hit in answer.hits]
     common = posixpath.commonpath([posixpath.dirname(path) for path in paths] or ["/"])
@@ -32,7 +32,10 @@ def export(answer: Trace, folder: str | os.PathLike[str]) -> list[Path]:
             headers = [header.reach for header in answer.headers if header.file.url == file.url]
             _write(Hit(file, Reach.union([reach, *headers])), written[-1])
     except BaseException:
-        shutil.rmtree(folder)
+        for made in folder.iterdir():  # the folder itself may be the user's, or their working directory
+            (shutil.rmtree if made.is_dir() else os.unlink)(made)
+        if not was_there:
+            folder.rmdir()
         raise
     return written
 

@@ -1,6 +1,5 @@
 """A published job as a trace sees it: its stages' trails, its input files and its parts."""
 
-import os
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -10,13 +9,9 @@ from airflow_amr.model.manifest import METADATA_FOLDER, REFINED_FOLDER, Accepted
 from airflow_amr.model.verdict import StageFinding
 from airflow_amr.provenance.files import PagedFile, Section
 from airflow_amr.provenance.trails import Trail, open_trail
-from airflow_amr.storage import filesystems
 from airflow_amr.storage.datasets import Dataset
 from airflow_amr.storage.formats import output_format
-
-
-def real_url(url: str) -> str:
-    return os.path.realpath(url) if filesystems.is_local(url) else url
+from airflow_amr.storage.links import real_url
 
 
 @dataclass(eq=False)

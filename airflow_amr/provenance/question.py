@@ -9,11 +9,12 @@ from airflow_amr.model.errors import InputChangedError, UsageError
 from airflow_amr.provenance.answer import File, JobInfo, Note
 from airflow_amr.provenance.browse import search
 from airflow_amr.provenance.catalog import Catalog
-from airflow_amr.provenance.published import PublishedJob, real_url
+from airflow_amr.provenance.published import PublishedJob
 from airflow_amr.provenance.runs import Reach, Runs
 from airflow_amr.provenance.walk import Allow, Walk
 from airflow_amr.runtime.inputs import check_unchanged
 from airflow_amr.storage import filesystems
+from airflow_amr.storage.links import real_url
 
 
 class WithheldError(UsageError):
@@ -56,7 +57,7 @@ class Question:
                 "To find what its lines fed, trace it forward (--forward)."
             )
         else:
-            raise UsageError(f"{url} does not exist. Check the path.")
+            raise UsageError(f"{url} does not exist. Check the path. Lines are given as FILE:3,7-9, or by --match.")
 
     def _ask_of_part(self, walk: Walk, part: File) -> None:
         numbers = self._chosen(walk, part)

@@ -11,9 +11,10 @@ from airflow_amr.provenance.catalog import Catalog
 from airflow_amr.provenance.crossing import Crossing, Direction
 from airflow_amr.provenance.files import PagedFile
 from airflow_amr.provenance.links import carry
-from airflow_amr.provenance.published import PublishedJob, real_url
+from airflow_amr.provenance.published import PublishedJob
 from airflow_amr.provenance.refiner import Refiner
 from airflow_amr.provenance.runs import Reach, Runs
+from airflow_amr.storage.links import real_url
 
 Allow = Callable[[JobInfo], bool]
 WITHHELD = Note("withheld", "Part of the answer is withheld: it passes through a job that you may not see.")
@@ -42,7 +43,12 @@ class Walk:
         if not reach:
             return
         read = file.job.inputs[file.number].file if file.side == "input" else None
-        for reader, number in self.readers(read.dataset if read else file.job.dataset.digest, file.url):
+        readers = list(self.readers(read.dataset if read else file.job.dataset.digest, file.url))
+        if read and (file.job, file.number) not in readers:
+            readers.append((file.job, file.number))
+            message = f"The link {file.url} now leads elsewhere, so other jobs that read the same file may be left out."
+            self.cut_short(Note("changed", message))
+        for reader, number in readers:
             theirs = reader.inputs[number]
             if not read or read.dataset or (theirs.file.size, theirs.file.modified) == (read.size, read.modified):
                 self.enter(reader, number, self._carried(reach, file.paged, theirs.paged))
@@ -61,6 +67,9 @@ class Walk:
             numbers = [number for number, file in enumerate(files) if self._is_the_file(file, dataset, url)]
             if numbers and self._may_enter(job):
                 yield from ((job, number) for number in numbers)
+            elif not (numbers or dataset):
+                message = f"Job {job.id} read {url} through a link that now leads elsewhere, so it is left out."
+                self.cut_short(Note("changed", message) if self._allow(JobInfo.of(job)) else WITHHELD)
 
     def finish(self) -> Trace:
         while self._waiting:
@@ -153,6 +162,7 @@ class Walk:
         if (info := JobInfo.of(job)) not in self.trace.jobs:
             self.trace.jobs.append(info)
             self.trace.side_files += [Context("side file", job.id, name) for name in job.manifest.side_files]
+            self.trace.assumptions += _assumptions(job)
         for index in sorted(crossing.headers):
             number, first = job.places[index]
             file = File(job, "input", number)
@@ -170,6 +180,17 @@ def _order(job: PublishedJob) -> tuple[str, int]:
 
 def _name(job: PublishedJob) -> str:
     return f"job {job.manifest.name} ({job.id})"
+
+
+def _assumptions(job: PublishedJob) -> list[str]:
+    """State that only a rare record sets off, such as a value left over after a bad line, can pass a sample."""
+    policy, findings = job.manifest.policy, (stage for attempt in job.manifest.attempts for stage in attempt.stages)
+    sampled = dict.fromkeys(ROLES[each.stage] for each in findings if policy and each.spans_were_sampled(policy))
+    words = (
+        f"Exact if no state is kept between records or groups by the {' or '.join(sampled)} of {job.manifest.name}. "
+        "The audit checked that on a sample; a run with --tamper-rate 1e-9 checks every one."
+    )
+    return [words] if sampled else []
 
 
 def _identity(file: File) -> Hashable:

@@ -1,6 +1,5 @@
 """Whether a path holds a dataset that was audited as hard as a reader asks."""
 
-import os
 from typing import NamedTuple
 
 from airflow_amr.ledger import datasets
@@ -10,6 +9,7 @@ from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.slice import Slice
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.datasets import find_dataset
+from airflow_amr.storage.links import real_url
 
 
 class Readiness(NamedTuple):
@@ -23,7 +23,7 @@ class Readiness(NamedTuple):
 def readiness(amr: Slice, path: str, accountability: float, tamper_rate: float | None) -> Readiness:
     with storage_outages():
         output = amr.locate(path)
-        output = os.path.realpath(output) if filesystems.is_local(output) else output
+        output = real_url(output)
         with amr.ledger.reading() as db:
             record = datasets.current_at(db, output)
         if record is None:

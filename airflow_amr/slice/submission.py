@@ -32,6 +32,7 @@ from airflow_amr.slice.swap import recover
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import blob_of, file_chunks
 from airflow_amr.storage.datasets import Dataset, find_dataset
+from airflow_amr.storage.links import real_url
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ def submit(
     with storage_outages(), tempfile.NamedTemporaryFile(dir=amr.pool.scratch) as snapshot:
         check_programs(request, _search_path(amr, request))
         splits = _with_datasets(plan_splits(request))
-        output = os.path.realpath(request.output) if filesystems.is_local(request.output) else request.output
+        output = real_url(request.output)
         lease.refuse_overlap(output, request.inputs, splits)
         recover(amr, output)
         lease.refuse_foreign(output, owner, overwrite)
@@ -128,7 +129,7 @@ def _with_datasets(splits: Sequence[Split]) -> tuple[Split, ...]:
 
     @cache
     def noted(file: InputFile) -> InputFile:
-        folder, _, name = (os.path.realpath(file.url) if filesystems.is_local(file.url) else file.url).rpartition("/")
+        folder, _, name = real_url(file.url).rpartition("/")
         dataset: Dataset | None = dataset_in(folder) if name.startswith("part-") else None
         part = dataset and next((part for part in dataset.manifest.parts if part.name == name), None)
         if not dataset or not part or part.blob.size != file.size:

@@ -2,6 +2,7 @@ import base64
 import gzip
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -94,3 +95,21 @@ def test_lineage_of_a_run_and_of_an_output(chain):
     assert records(chain.cli("lineage", "top:1", "--json")) == [of_run]
     assert f"wrote  {chain.folder}/out (dataset" in chain.cli("lineage", "zoo").stdout
     assert "latest run is monday" in chain.cli("lineage", "zoo", "friday").stderr
+
+
+def test_lineage_follows_an_output_that_was_copied(chain):
+    shutil.copytree(chain.folder / "top:1", chain.folder / "copy")
+    assert records(chain.cli("lineage", "copy", "--json")) == records(chain.cli("lineage", "top:1", "--json"))
+
+
+def test_a_part_is_not_taken_for_false_evidence(chain):
+    refused = chain.cli("verify", "out/part-00000")
+    assert refused.returncode == 2 and f"amr verify {chain.folder}/out" in refused.stderr
+
+
+def test_a_closed_pipe_ends_a_trace_as_it_ends_grep(chain):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as closed:
+        ended = subprocess.run(["amr", "trace", fox(chain)], cwd=chain.folder, stdout=closed, stderr=subprocess.PIPE)
+    assert (ended.returncode, ended.stderr) == (141, b"")
