@@ -11,6 +11,7 @@ from fastapi import Request, Response
 from fastapi.responses import HTMLResponse
 
 from airflow_amr.model.value import digest_of
+from airflow_amr.model.wording import plural
 from airflow_amr.ui import wording
 from airflow_amr.ui.drawing import bars, graph, timeline
 from airflow_amr.ui.links import Links
@@ -51,7 +52,7 @@ def _templates() -> jinja2.Environment:
     templates.filters |= {
         "number": "{:,}".format,
         "duration": wording.duration,
-        "plural": wording.plural,
+        "plural": plural,
         "tail": wording.tail,
         "last_names": wording.last_names,
         "utc": lambda seconds: datetime.fromtimestamp(int(seconds), UTC),

@@ -10,10 +10,6 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def tail(text: str, length: int) -> str:
     """Paths differ at their ends."""
     return text if len(text) <= length else "…" + text[1 - length :]
