@@ -43,7 +43,7 @@ class AuditedDatasetSensor(BaseSensorOperator):
         check_unrendered_policy(accountability, tamper_rate)
 
     def _look(self) -> Readiness:
-        from airflow_amr.slice.readiness import readiness
+        from airflow_amr.slice.readiness import Readiness, readiness
 
         try:
             asked = policy_of(self.accountability, self.tamper_rate)
@@ -52,6 +52,9 @@ class AuditedDatasetSensor(BaseSensorOperator):
                 found = readiness(amr, str(self.path), asked.accountability, rate)
         except UsageError as error:
             raise AirflowFailException(str(error)) from None
+        except OutageError as error:
+            self.log.warning("%s", error)
+            return Readiness("", "", "its slice is out of reach")
         if found.lack:
             self.log.info("Waiting for %s: %s.", found.output, found.lack)
         else:
@@ -59,11 +62,7 @@ class AuditedDatasetSensor(BaseSensorOperator):
         return found
 
     def poke(self, context: Context) -> PokeReturnValue:
-        try:
-            found = self._look()
-        except OutageError as error:
-            self.log.warning("%s", error)
-            return PokeReturnValue(False)
+        found = self._look()
         return PokeReturnValue(not found.lack, found.output)
 
     def execute(self, context: Context) -> Any:
@@ -74,7 +73,7 @@ class AuditedDatasetSensor(BaseSensorOperator):
     def execute_complete(self, context: Context, event: dict[str, Any]) -> str:
         found = self._look()
         if found.lack and time.time() >= event["deadline"]:
-            raise AirflowSensorTimeout(f"Waited {self.timeout:g} s for {found.output}, and {found.lack}.")
+            raise AirflowSensorTimeout(f"Waited {self.timeout:g} s for {found.output or self.path}, and {found.lack}.")
         return self._return_or_defer(found, event["deadline"])
 
     def _return_or_defer(self, found: Readiness, deadline: float) -> str:

@@ -258,3 +258,18 @@ def test_the_sensor_waits_for_enough_accountability(dags):
     assert [run.states[name] for name in ("poked", "deferred", "soft")] == ["failed", "failed", "skipped"]
     assert f"Waited 0.5 s for {dags.folder}/out, and its accountability is 0.99, below 0.9999." in run.log
     assert run.tries["deferred"] == 1
+
+
+def test_the_sensor_waits_through_an_outage(dags):
+    env = connection("its_ledger", "sqlite", host=str(dags.folder / "unmounted/ledger.db"))
+    env |= connection("down", extra={"ledger_conn_id": "its_ledger"})
+    run = dags.dag(
+        """
+        wait = dict(path="/out", amr_conn_id="down", timeout=0.5, poke_interval=0.1, soft_fail=True)
+        AuditedDatasetSensor(task_id="poked", **wait)
+        AuditedDatasetSensor(task_id="deferred", deferrable=True, **wait)
+        """,
+        env=env,
+    )
+    assert run.states == {"poked": "skipped", "deferred": "skipped"}
+    assert "unable to open database file" in run.log
