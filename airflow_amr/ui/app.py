@@ -26,7 +26,7 @@ _HEADERS = {
     "referrer-policy": "same-origin",
     "cache-control": "no-store",
 }
-_STATUS: dict[type[Exception], int] = {WithheldError: 403, OutageError: 503}
+_OUT_OF_REACH = "The slice's ledger or storage cannot be reached. Try again when it is mended."
 
 
 def create_app() -> FastAPI:
@@ -49,13 +49,16 @@ def _static(name: str) -> Response:
 
 
 def _refuse(request: Request, error: Exception) -> Response:
+    visit = getattr(request.state, "visit", None)
     if isinstance(error, AnyHTTPException):
         status, detail = error.status_code, error.detail
     elif isinstance(error, RequestValidationError):
         status, detail = 422, " ".join(f"{each['loc'][-1]}: {each['msg']}." for each in error.errors())
+    elif isinstance(error, OutageError):  # its message names the slice's servers
+        keeper = visit and visit.rights.keeps(request.query_params.get("slice", ""))
+        status, detail = 503, str(error) if keeper else _OUT_OF_REACH
     else:
-        status, detail = _STATUS.get(type(error), 409), str(error)
-    visit = getattr(request.state, "visit", None)
+        status, detail = 403 if isinstance(error, WithheldError) else 409, str(error)
     data = {"status": status, "detail": detail, "down": visit.down() if visit else []}
     return rendering.respond(request, "refusal", data, status)
 

@@ -5,6 +5,7 @@ import re
 import shlex
 import socket
 import time
+from pathlib import Path
 
 import pytest
 import requests
@@ -111,6 +112,21 @@ def test_a_failures_message_is_treated_as_a_task_log(site):
         assert "secret stderr" not in json.dumps(site.json("no_logs", address))
     assert site.json("viewer", address)["stderr"] is None
     assert "secret stderr" in site.json("user", address)["stderr"]
+
+
+def test_only_a_slices_keepers_learn_the_cause_of_an_outage(site):
+    evidence = Path(next(each.evidence for each in site.reports["secret_count"].attempts if each.name == site.caught))
+    address = site.job("secret_count", f"/attempts/{site.caught}/evidence?format=json")
+    aside = evidence.rename(evidence.with_name("aside"))
+    evidence.mkdir()
+    try:
+        user, keeper = site.ask("user", address), site.ask("op", address)
+    finally:
+        evidence.rmdir()
+        aside.rename(evidence)
+    assert (user.status_code, keeper.status_code) == (503, 503)
+    assert str(evidence) in keeper.text
+    assert str(evidence.parent) not in user.text
 
 
 def test_only_a_slices_keepers_see_jobs_of_the_command_line(site):
