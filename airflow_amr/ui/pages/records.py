@@ -125,6 +125,7 @@ def trace(
         count=answer.count,
         exact=answer.exact,
         complete=answer.complete,
+        assumptions=answer.assumptions,
         refine=None if all(hit.reach.exact for hit in answer.hits) else shlex.join(command),
         notes=[note._asdict() for note in dict.fromkeys(whole_file.notes + answer.notes)],
         crossed=[{"id": each.id, "name": each.name} for each in answer.jobs],
