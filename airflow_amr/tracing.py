@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
-from airflow_amr.model.errors import DamagedError, MalformedError, UsageError
+from airflow_amr.model.errors import DamagedError, MalformedError, OutageError, UsageError
 from airflow_amr.model.manifest import Manifest
 from airflow_amr.provenance import browse
 from airflow_amr.provenance.answer import Context, File, FileId, JobInfo, Note, Record, Side, Trace
@@ -104,9 +104,7 @@ class Tracer:
         the output of every later job. With `one_step` only one job is crossed.
         """
         question, catalog = Question(_numbers(lines), _numbers(offsets), pattern), self._catalog()
-        refiner = Refiner(
-            self._refine_seconds, lambda job: self._signed(job) or bool(catalog.record(job.dataset.digest))
-        )
+        refiner = Refiner(self._refine_seconds, lambda job: self._signed(job) or _recorded(catalog, job))
         with storage_outages():
             walk = Walk(catalog, refiner, self._allow, "forward" if forward else "backward", one_step)
             try:
@@ -216,6 +214,13 @@ def trace(
     """`Tracer.trace`, for one question."""
     with Tracer(settings, refine_seconds=refine_seconds) as tracer:
         return tracer.trace(where, lines, **options)
+
+
+def _recorded(catalog: Catalog, job: PublishedJob) -> bool:
+    """Someone who can read an output but not the ledger still gets an answer, unrefined."""
+    with suppress(OutageError, UsageError):
+        return bool(catalog.record(job.dataset.digest))
+    return False
 
 
 def _numbers(numbers: Numbers) -> list[range]:

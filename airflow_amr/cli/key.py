@@ -47,9 +47,9 @@ def new(file: Annotated[Path, typer.Argument(help="Where to write it, such as /e
     """Make a private key, for a node or for AMR_SIGNING_KEY, and print its public key."""
     from airflow_amr.storage.signing import SigningKey
 
-    if file.exists():
-        raise UsageError(f"{file} exists, and a key is never overwritten. Move it away, or choose another name.")
     try:
+        if file.exists():
+            raise UsageError(f"{file} exists, and a key is never overwritten. Move it away, or choose another name.")
         typer.echo(SigningKey.load_or_create(file).public.pem, nl=False)
     except OSError as error:
         raise UsageError(f"Cannot write {file}: {error.strerror}.") from error

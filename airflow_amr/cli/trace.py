@@ -126,7 +126,8 @@ def _summarise(answer: "Trace", cut: str) -> None:
     names = {job.id: job.name for job in answer.jobs}
     for context in answer.context:
         if context.record:
-            lines.append(f"Context, a header: {_text_line(context.record).decode()[:-1]}")
+            header = _text_line(context.record).decode()[:-1]
+            lines.append(f"Context, a header, on which all of its task's output may depend: {header}")
     for job_id, name in names.items():
         if side_files := [each.name for each in answer.side_files if each.job == job_id]:
             lines.append(f"Context, the side files of {name}: {', '.join(side_files)}")

@@ -45,7 +45,8 @@ def verify(
                 _check_target(target, given, replay, None) if target and given else _in_slice(target, given, replay)
             )
     except MalformedError as error:
-        raise AuditError(printable(f"{target or 'The ledger'} does not verify: {error}.")) from error
+        whose = "" if key else f" The keys were those of the slice in {Settings.from_environment().home}."
+        raise AuditError(printable(f"{target or 'The ledger'} does not verify: {error}.{whose}")) from error
     print("\n".join(map(printable, lines)))
 
 

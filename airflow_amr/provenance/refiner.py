@@ -60,7 +60,7 @@ class Refiner:
         if not can_confine():
             return "this system cannot confine the replays that refining needs"
         if not self._is_own(stage.job):
-            return "another slice published it, so its code is not run here. Set AMR_HOME to that slice's"
+            return "another slice published it, or its ledger is out of reach, so its code is not run. Check AMR_HOME"
         return ""
 
     def _refine(self, stage: TaskStage, spans: Spans, asked: Asked) -> tuple[Spans, str]:

@@ -1,7 +1,9 @@
 """Who may write an output. It belongs to the task instance that made it or is making it."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from sqlalchemy import Connection
 
@@ -48,6 +50,17 @@ def refuse_foreign(output: str, owner: Owner, overwrite: bool) -> None:
         if not dataset or dataset.manifest.owner.claim != owner.claim:
             maker = f", published by {dataset.manifest.owner}" if dataset else ""
             raise UsageError(f"The output {output} already exists{maker}. {_WAY_OUT}")
+
+
+def refuse_unswappable(output: str) -> None:
+    """Find out now, and not when all the work is done, that a local output cannot be put in place."""
+    if not filesystems.is_local(output):
+        return
+    if os.path.ismount(output):
+        raise UsageError(f"The output {output} is a mount point, which cannot be replaced. Use {output}/NAME.")
+    parent = next(folder for folder in Path(output).parents if folder.exists())
+    if parent.is_dir() and not os.access(parent, os.W_OK | os.X_OK):
+        raise UsageError(f"Cannot publish to {output}: this user may not write in {parent}. Choose another path.")
 
 
 def take(db: Connection, output: str, owner: Owner, overwrite: bool) -> list[JobRecord]:

@@ -80,6 +80,7 @@ def submit(
         splits = _with_datasets(plan_splits(request))
         output = real_url(request.output)
         lease.refuse_overlap(output, request.inputs, splits)
+        lease.refuse_unswappable(output)
         recover(amr, output)
         lease.refuse_foreign(output, owner, overwrite)
         write_bundle(request, snapshot)

@@ -6,6 +6,8 @@ swap happens inside the transaction that records it, so the state of any half-do
 
 import ctypes
 import secrets
+import stat
+from pathlib import Path
 
 from airflow_amr.ledger import datasets, jobs
 from airflow_amr.model.errors import UsageError
@@ -41,10 +43,19 @@ def _siblings(output: str) -> dict[str, str]:
 def swap(staged: str, output: str) -> None:
     """Afterwards, whatever was at `output` is a hidden sibling."""
     if filesystems.exists(output):
-        if filesystems.is_local(output) and _exchange(staged, output):
-            return
+        if filesystems.is_local(output):
+            _keep_private(Path(staged), Path(output))
+            if _exchange(staged, output):
+                return
         filesystems.rename(output, sibling(output, _REPLACED))
     filesystems.rename(staged, output)
+
+
+def _keep_private(staged: Path, output: Path) -> None:
+    """Whoever was kept out of the old folder is kept out of the new one."""
+    denied = ~output.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    if (mode := stat.S_IMODE(staged.stat().st_mode)) & denied:
+        staged.chmod(mode & ~denied)
 
 
 def _exchange(one: str, other: str) -> bool:

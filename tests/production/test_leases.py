@@ -1,5 +1,7 @@
 """Rule 3: whose an output is, and what is never replaced."""
 
+import os
+
 import pytest
 
 from airflow_amr.model.errors import UsageError
@@ -104,3 +106,20 @@ def test_an_output_below_a_file_is_a_mistake_and_no_outage(bench):
     bench.write("notes", "")
     with pytest.raises(UsageError, match="a part of that path is a file"):
         bench.submit("-input in.txt -output notes/out -mapper cat")
+
+
+def test_an_output_that_could_never_be_swapped_in_is_refused_before_any_task(bench, monkeypatch):
+    locked = bench.write("locked/other", "").parent
+    # Modes do not bind root, and only root can mount.
+    monkeypatch.setattr(os, "access", lambda path, mode, real=os.access: path != locked and real(path, mode))
+    with pytest.raises(UsageError, match="may not write in"):
+        bench.submit("-input in.txt -output locked/day/out -mapper cat")
+    monkeypatch.setattr(os.path, "ismount", lambda path: path == str(bench.folder / "out"))
+    with pytest.raises(UsageError, match="is a mount point"):
+        bench.submit(COPY)
+
+
+def test_a_private_output_stays_private_when_it_is_replaced(bench):
+    (bench.folder / "out").mkdir(mode=0o700)
+    bench.run(COPY)
+    assert (bench.folder / "out").stat().st_mode & 0o777 == 0o700

@@ -4,8 +4,9 @@ import pytest
 
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.verdict import Policy
-from airflow_amr.tracing import FileId, Tracer, export
-from tests.provenance.support import RECOUNT, job_at, kinds, numbers
+from airflow_amr.slice.settings import Settings
+from airflow_amr.tracing import FileId, Tracer, export, trace
+from tests.provenance.support import AWK_WORD_COUNT, RECOUNT, awk_job, job_at, kinds, numbers
 
 STALE_AFTER_A_BAD_LINE = """
 import sys
@@ -72,3 +73,11 @@ def test_a_failed_export_leaves_the_users_folder(linked):
     with pytest.raises(UsageError, match="has changed"):
         export(answer, linked.folder / "mine")
     assert list((linked.folder / "mine").iterdir()) == []
+
+
+def test_without_the_ledger_a_wide_span_is_a_superset_and_no_error(bench):
+    awk_job(bench, "red fox\nblue hen\n")
+    bench.run(f"{AWK_WORD_COUNT} -D mapreduce.job.maps=1")
+    stranger = Settings.build({"home": str(bench.write("elsewhere/ledger.db", "no database " * 20).parent)})
+    answer = trace(bench.folder / "out/part-00000", 1, settings=stranger)
+    assert numbers(answer) == [1, 2] and kinds(answer) == {"inexact"}
