@@ -13,6 +13,7 @@ from airflow_amr.model.attempt import Attempt
 from airflow_amr.model.errors import AmrError
 from airflow_amr.model.job import task_stage
 from airflow_amr.model.verdict import TRUST_WORDS
+from airflow_amr.model.wording import plural
 from airflow_amr.slice.dispatch import printable
 from airflow_amr.slice.loop import Progress
 from airflow_amr.slice.report import Report
@@ -65,6 +66,12 @@ def show(amr: Slice, report: Report | None, as_json: bool, error: AmrError | Non
     if report:
         for line in _differing_rows(amr, report):
             print(printable(line), file=sys.stderr)
+
+
+def show_refusal(as_json: bool, error: AmrError) -> None:
+    """For a mistake that is found before the slice is open."""
+    if as_json:
+        print(json.dumps(_as_json(None, error)))
 
 
 def _attempt_json(attempt: Attempt) -> dict[str, Any]:
@@ -135,7 +142,7 @@ def _describe(report: Report) -> Iterator[str]:
     if not report.dataset:
         yield "Nothing was published."
         return
-    yield f"Published {report.dataset.rows:,} lines to {plan.output}{'' if policy else ', unaudited'}."
+    yield f"Published {plural(report.dataset.rows, 'line')} to {plan.output}{'' if policy else ', unaudited'}."
     if policy:
         findings = [
             stage

@@ -14,6 +14,7 @@ import typer
 from typer import Option
 
 from airflow_amr.model.errors import UsageError
+from airflow_amr.model.wording import plural
 from airflow_amr.slice.outages import storage_outages
 
 if TYPE_CHECKING:
@@ -122,7 +123,7 @@ def _summarise(answer: "Trace", cut: str) -> None:
     inexact = sum(len(hit.reach) - len(hit.reach.sure) for hit in answer.hits)
     quality = [f"{inexact:,} inexact"] * bool(inexact) + ["incomplete"] * (not answer.complete)
     files = len({hit.file.url for hit in answer.hits})
-    lines = [f"{_counted(answer.count, 'record')} in {_counted(files, 'file')}, {', '.join(quality) or 'exact'}.{cut}"]
+    lines = [f"{plural(answer.count, 'record')} in {plural(files, 'file')}, {', '.join(quality) or 'exact'}.{cut}"]
     names = {job.id: job.name for job in answer.jobs}
     for context in answer.context:
         if context.record:
@@ -133,7 +134,3 @@ def _summarise(answer: "Trace", cut: str) -> None:
             lines.append(f"Context, the side files of {name}: {', '.join(side_files)}")
     lines += [*answer.assumptions, *(note.message for note in answer.notes)]
     print("\n".join(line.translate(_CONTROLS) for line in lines), file=sys.stderr)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -9,6 +9,7 @@ from airflow_amr.model.errors import AmrError, AuditError, OutageError, ProgramE
 from airflow_amr.model.job import task_stage
 from airflow_amr.model.value import Stage
 from airflow_amr.model.verdict import Policy
+from airflow_amr.model.wording import plural
 
 MAX_ATTEMPTS = 4
 _ALL_STAGES: frozenset[Stage] = frozenset(("map", "combine", "reduce"))
@@ -149,7 +150,7 @@ def _failure_kind(attempt: Attempt) -> str | None:
 def give_up(task: str, history: Sequence[Attempt]) -> AmrError:
     """The error for a task that none of these attempts has done, of the kind that says what to do about it."""
     workers = ", ".join(dict.fromkeys(each.worker for each in history if each.worker)) or "no worker"
-    tried = f"Task {task} was tried {len(history)} time{'s' * (len(history) != 1)}, on {workers}"
+    tried = f"Task {task} was tried {plural(len(history), 'time')}, on {workers}"
     last = {each.state: each for each in history} | {_failure_kind(each): each for each in history}
     if "wrong" in last:
         return AuditError(

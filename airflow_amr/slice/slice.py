@@ -64,11 +64,11 @@ class Slice:
 
     @cached_property
     def ledger(self) -> "Ledger":
+        from sqlalchemy import URL
+
         from airflow_amr.ledger.database import Ledger
 
-        return Ledger(
-            self.settings.ledger_url or f"sqlite:///{str(self.home).replace('%', '%25').replace('?', '%3F')}/ledger.db"
-        )
+        return Ledger(self.settings.ledger_url or URL.create("sqlite", database=str(self.home / "ledger.db")))
 
     @cached_property
     def key(self) -> "SigningKey":

@@ -113,3 +113,9 @@ def test_a_closed_pipe_ends_a_trace_as_it_ends_grep(chain):
     with os.fdopen(writer) as closed:
         ended = subprocess.run(["amr", "trace", fox(chain)], cwd=chain.folder, stdout=closed, stderr=subprocess.PIPE)
     assert (ended.returncode, ended.stderr) == (141, b"")
+
+
+def test_a_home_may_hold_what_a_url_would_quote(chain):
+    home = chain.folder / "a%41?b"
+    assert chain.cli("workers", env={"AMR_HOME": str(home)}).returncode == 0
+    assert (home / "ledger.db").exists()
