@@ -17,6 +17,7 @@ _ROUND_SECONDS = 5
 _GRACE_SECONDS = 20
 """How long nodes may take to rejoin a restarted ResourceManager, and history to appear."""
 _OUTAGE_SECONDS = 60
+_SETTLE_SECONDS = 0.5
 
 
 class Follower:
@@ -30,6 +31,8 @@ class Follower:
         self._next_poll = 0.0
         self._said = ""
         self._tracked = False
+        self._application: Application | None = None
+        self._last_change = 0.0
 
     @property
     def done(self) -> bool:
@@ -65,6 +68,12 @@ class Follower:
         if application.tracking_url and not self._tracked:
             log.info("%s: tracking URL %s", application.id, application.tracking_url)
             self._tracked = True
+        is_round = time.monotonic() - self._last_round >= _ROUND_SECONDS
+        if application != self._application:
+            self._application, self._last_change = application, time.monotonic()
+        # A question through the proxy is costly, and a task's end shows in its application's progress or containers.
+        if application.is_live and not is_round and time.monotonic() - self._last_change > _SETTLE_SECONDS:
+            return None
         tasks = self._yarn.tasks(application)
         finished = [task for task in tasks if task.state in ("SUCCEEDED", "FAILED") and task.number not in self._ended]
         if finished:
@@ -78,7 +87,7 @@ class Follower:
         if not application.is_live:
             unrecorded = "" if tasks else " The history server has no record of it."
             return f"{application.id} is {application.state}.{unrecorded} {application.diagnostics}".strip()
-        if time.monotonic() - self._last_round >= _ROUND_SECONDS:
+        if is_round:
             self._last_round = time.monotonic()
             self._log_progress(application, tasks)
             return self._end_if_stranded(application)

@@ -43,6 +43,7 @@ class Application(_Reply):
     application_tags: str = ""
     master_node_id: str = ""
     running_containers: int = 0
+    progress: float = 0
 
     @property
     def master_host(self) -> str:
