@@ -17,6 +17,7 @@ from airflow_amr.cli.trace import trace
 from airflow_amr.cli.verify import verify
 from airflow_amr.cli.workers import workers
 from airflow_amr.model.errors import AmrError, AuditError
+from airflow_amr.slice.outages import storage_outages
 
 app = typer.Typer(
     help="Run Hadoop Streaming jobs, audit every task, and trace every output line.",
@@ -41,7 +42,8 @@ def main() -> None:
     atexit.register(freeze)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        app()
+        with storage_outages():
+            app()
     except AmrError as error:
         print(f"amr: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, AuditError) else 2)

@@ -68,11 +68,20 @@ def run(
 
     Exits with 0 if the output was published, 1 if the audit did not pass, and 2 for bad usage or a failed program.
     """
-    policy = Policy(accountability, tamper_rate, replay_modes(replay)) if audit else None
-    settings = Settings.from_environment(workers=workers, engine=engine and engine.value)
-    rehearsal = _drill(settings, drill, drill_worker, drill_stage, drill_rate)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with Slice(settings, warm=True) as amr:
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    try:
+        policy = Policy(accountability, tamper_rate, replay_modes(replay)) if audit else None
+        settings = Settings.from_environment(workers=workers, engine=engine and engine.value)
+        rehearsal = _drill(settings, drill, drill_worker, drill_stage, drill_rate)
+        amr = Slice(settings, warm=True)
+    except AmrError as error:
+        from airflow_amr.cli.summary import show_refusal
+
+        show_refusal(as_json, error)
+        raise
+    with amr:
         from airflow_amr.cli import summary
         from airflow_amr.slice.loop import finish
         from airflow_amr.slice.report import report

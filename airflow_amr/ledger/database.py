@@ -22,7 +22,7 @@ _version = sa.Table(tables.VERSION_TABLE, sa.MetaData(), sa.Column("version_num"
 class Ledger:
     """Writers take turns, so a transaction may read, decide and write with no thought of others."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str | sa.URL) -> None:
         try:
             self._sqlite = sa.make_url(url).get_backend_name() == "sqlite"
             options: dict[str, Any] = (
@@ -36,6 +36,7 @@ class Ledger:
                 f"The ledger's URL cannot be used ({type(error).__name__}). Give sqlite:///PATH, or "
                 "postgresql+psycopg://... after installing airflow-amr[postgres]."
             ) from None
+        self._place = self._engine.url.set(query={})  # it prints without its password, but a query can hold one too
         with self.reading() as db:
             current = _revision(db) == tables.REVISION
         if not current:
@@ -51,7 +52,7 @@ class Ledger:
         except DBAPIError as error:
             if isinstance(error, sa.exc.IntegrityError | sa.exc.ProgrammingError):
                 raise
-            raise OutageError(f"The ledger at {self._engine.url} failed: {error.orig}") from error
+            raise OutageError(f"The ledger at {self._place} failed: {error.orig}") from error
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
@@ -76,7 +77,7 @@ class Ledger:
                 db.execute(tables.ledger.insert().values(id=uuid.uuid4().hex))
             elif revision > tables.REVISION:
                 raise UsageError(
-                    f"The ledger at {self._engine.url} has version {revision}, and this airflow-amr knows only "
+                    f"The ledger at {self._place} has version {revision}, and this airflow-amr knows only "
                     f"{tables.REVISION}. Upgrade airflow-amr."
                 )
             elif revision < tables.REVISION:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import OWN_PYTHON, Program, Recipe, Request, SideFile
 from airflow_amr.runtime.functions.wiring import VERSION, Wiring, file_names, pass_through
+from airflow_amr.storage.filesystems import is_local
 
 Function: TypeAlias = Callable[..., Any]
 Functions: TypeAlias = Mapping[str, Function]
@@ -28,13 +29,14 @@ def function_options(functions: Functions) -> list[str]:
 
 
 def with_functions(request: Request, given: Functions, folder: str) -> Request:
-    """Put in each function that is `given`, or that a command names as `py:module:function`, found from `folder`."""
+    """Put in each function that is `given`, or that a command names as `py:module:function`, shipped or in `folder`."""
     recipe = request.recipe
+    shipped = [file.url.rpartition("/")[0] for file in request.side_files if is_local(file.url)]
     programs = {"mapper": recipe.mapper}
     if recipe.reducers:
         programs |= ({"combiner": recipe.combiner} if recipe.combiner else {}) | {"reducer": recipe.reducer}
     functions = {
-        role: given[role] if role in given else _import(role, program.argv, folder)
+        role: given[role] if role in given else _import(role, program.argv, folder, shipped)
         for role, program in programs.items()
         if program.argv and program.argv[0].startswith(PREFIX)
     }
@@ -99,11 +101,11 @@ def _input_schemas(request: Request) -> dict[str, bytes]:
     return {"": schemas[urls[0]]} if len(set(schemas.values())) == 1 else schemas
 
 
-def _import(role: str, argv: tuple[str, ...], folder: str) -> Function:
+def _import(role: str, argv: tuple[str, ...], folder: str, shipped: list[str]) -> Function:
     module, _, name = argv[0].removeprefix(PREFIX).partition(":")
     if len(argv) > 1 or not module or not name or "/" in module:
         raise UsageError(f"-{role} is {' '.join(argv)}. Name a function as {PREFIX}module:function, with no arguments.")
-    sys.path.insert(0, folder)
+    before, sys.path = sys.path, [folder, *shipped, *sys.path]
     try:
         found: Any = importlib.import_module(module.removesuffix(".py"))
         function: Function = functools.reduce(getattr, name.split("."), found)
@@ -112,7 +114,7 @@ def _import(role: str, argv: tuple[str, ...], folder: str) -> Function:
             f"Cannot load the {role} {argv[0]} from {folder} or Python's path: {type(error).__name__}: {error}"
         ) from error
     finally:
-        sys.path.remove(folder)
+        sys.path = before
     return function
 
 

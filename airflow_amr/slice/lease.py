@@ -3,14 +3,14 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from sqlalchemy import Connection
 
 from airflow_amr.ledger import jobs
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import Split
-from airflow_amr.model.manifest import Owner
+from airflow_amr.model.manifest import MANIFEST_NAME, METADATA_FOLDER, Owner
 from airflow_amr.model.plan import JobRecord
 from airflow_amr.slice.slice import has_ended
 from airflow_amr.storage import filesystems
@@ -50,6 +50,13 @@ def refuse_foreign(output: str, owner: Owner, overwrite: bool) -> None:
         if not dataset or dataset.manifest.owner.claim != owner.claim:
             maker = f", published by {dataset.manifest.owner}" if dataset else ""
             raise UsageError(f"The output {output} already exists{maker}. {_WAY_OUT}")
+
+
+def refuse_nested(output: str) -> None:
+    origin, path = filesystems.split_origin(output)
+    for folder in PurePosixPath(path).parents[:-1]:
+        if filesystems.exists(f"{origin}{folder}/{METADATA_FOLDER}/{MANIFEST_NAME}"):
+            raise UsageError(f"The output {output} lies inside the published output {origin}{folder}. Choose another.")
 
 
 def refuse_unswappable(output: str) -> None:

@@ -33,7 +33,7 @@ from airflow_amr.slice.cleanup import remove_work
 from airflow_amr.slice.head import record_head
 from airflow_amr.slice.lease import refuse_foreign
 from airflow_amr.slice.settings import cores
-from airflow_amr.slice.swap import recover, sibling, swap
+from airflow_amr.slice.swap import make_staged, recover, sibling, swap
 from airflow_amr.slice.tracking import TrackedJob
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import HashingWriter, blob_of, segment_chunks
@@ -51,6 +51,7 @@ def publish(job: TrackedJob, accepted: list[Attempt], policy: Policy | None) -> 
     amr, output = job.amr, job.plan.output
     staged, swapping = sibling(output, job.id), False
     try:
+        make_staged(amr, staged, output)
         dataset = _Staging(job, staged, policy).fill(accepted)
         if filesystems.is_local(output) and filesystems.exists(output):
             _flush(Path(staged))  # the old output is about to go, so the new must survive a power cut

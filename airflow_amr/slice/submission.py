@@ -81,6 +81,7 @@ def submit(
         output = real_url(request.output)
         lease.refuse_overlap(output, request.inputs, splits)
         lease.refuse_unswappable(output)
+        lease.refuse_nested(output)
         recover(amr, output)
         lease.refuse_foreign(output, owner, overwrite)
         write_bundle(request, snapshot)

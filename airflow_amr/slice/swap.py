@@ -43,19 +43,24 @@ def _siblings(output: str) -> dict[str, str]:
 def swap(staged: str, output: str) -> None:
     """Afterwards, whatever was at `output` is a hidden sibling."""
     if filesystems.exists(output):
-        if filesystems.is_local(output):
-            _keep_private(Path(staged), Path(output))
-            if _exchange(staged, output):
-                return
+        if filesystems.is_local(output) and _exchange(staged, output):
+            return
         filesystems.rename(output, sibling(output, _REPLACED))
     filesystems.rename(staged, output)
 
 
-def _keep_private(staged: Path, output: Path) -> None:
-    """Whoever was kept out of the old folder is kept out of the new one."""
-    denied = ~output.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)
-    if (mode := stat.S_IMODE(staged.stat().st_mode)) & denied:
-        staged.chmod(mode & ~denied)
+def make_staged(amr: Slice, staged: str, output: str) -> None:
+    """An empty folder that is closed to whoever the umask, or the old output, keeps out."""
+    if not filesystems.is_local(staged) and amr.settings.engine == "hadoop":
+        from airflow_amr.engines.hadoop.conf import folder_mode
+
+        filesystems.make_folder(staged, folder_mode(amr.settings.cluster))
+        return
+    filesystems.make_folder(staged)
+    if filesystems.is_local(output) and Path(output).exists():
+        denied = ~Path(output).stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+        if (mode := stat.S_IMODE(Path(staged).stat().st_mode)) & denied:
+            Path(staged).chmod(mode & ~denied)
 
 
 def _exchange(one: str, other: str) -> bool:

@@ -84,8 +84,9 @@ def _movies(size: int, inputs: Path, outputs: Path) -> list[Step]:
         pairs = list(zip(words[::2], words[1::2], strict=True))
         named, properties = dict(pairs), dict(value.split("=") for name, value in pairs if name == "-D")
         programs = (named.get(f"-{role}") for role in ("mapper", "reducer", "combiner"))
+        options = [word for pair in pairs if pair[0] == "-cmdenv" for word in pair]
         source, output, reducers = Path(named["-input"]), Path(named["-output"]), int(named["-numReduceTasks"])
-        steps.append(Step([source], output, named["-files"].split(","), *programs, properties, reducers=reducers))
+        steps.append(Step([source], output, named["-files"].split(","), *programs, properties, options, reducers))
     return steps
 
 

@@ -16,6 +16,7 @@ def commands(tweets, titles, positive, negative, output, python="python3", reduc
         arguments = ["-D", f"stream.num.map.output.key.fields={key_fields}"]
         arguments += ["-D", f"stream.num.reduce.output.key.fields={key_fields}", "-files", shipped]
         arguments += ["-input", str(source), "-output", f"{output}/{name}", "-numReduceTasks", str(reducers)]
+        arguments += ["-cmdenv", "PYTHONPATH=."]  # Hadoop keeps each shipped file in a folder of its own
         return arguments + [word for role, script in scripts.items() for word in (f"-{role}", f"{python} {script}")]
 
     words, training = str(HERE / "words.py"), [f"{positive}#positive.txt", f"{negative}#negative.txt"]

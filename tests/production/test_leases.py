@@ -123,3 +123,9 @@ def test_a_private_output_stays_private_when_it_is_replaced(bench):
     (bench.folder / "out").mkdir(mode=0o700)
     bench.run(COPY)
     assert (bench.folder / "out").stat().st_mode & 0o777 == 0o700
+
+
+def test_an_output_inside_a_published_one_is_refused(bench):
+    bench.run(COPY)
+    with pytest.raises(UsageError, match="lies inside the published output"):
+        bench.submit(COPY.replace("-output out", "-output out/more/yet"), overwrite=True)

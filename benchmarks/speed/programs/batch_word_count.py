@@ -14,5 +14,4 @@ def mapper(rows):
 
 @batch
 def reducer(rows):
-    totals = rows.group_by("key", use_threads=False).aggregate([("value", "sum"), ("source_row", "min")])
-    return {"word": totals["key"], "count": totals["value_sum"], "source_row": totals["source_row_min"]}
+    return rows.group_by("source_row", use_threads=False).aggregate([("key", "one"), ("value", "sum")])
