@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 import requests
 
+from airflow_amr.model.errors import UsageError
 from airflow_amr.storage.hdfs_base import Hdfs, Info, describe, open_ranges, remote_error
 
 _TIMEOUT_SECONDS = (10, 300)
@@ -20,7 +21,10 @@ def new_session(kerberos: bool, verify: bool | str) -> requests.Session:
     session.trust_env = False
     session.verify = verify
     if kerberos:
-        from requests_kerberos import OPTIONAL, HTTPKerberosAuth
+        try:
+            from requests_kerberos import OPTIONAL, HTTPKerberosAuth
+        except ImportError:
+            raise UsageError("The cluster uses Kerberos. Install airflow-amr with its extra `hdfs`.") from None
 
         session.auth = HTTPKerberosAuth(mutual_authentication=OPTIONAL)
     return session
@@ -118,7 +122,9 @@ class WebHdfs(Hdfs):
             reply = self._session.request(method, url, timeout=_TIMEOUT_SECONDS, allow_redirects=False, **options)
         except requests.RequestException as error:
             raise ConnectionError(f"No answer from {shown} ({type(error).__name__}).") from None
-        if reply.ok:
+        # Any other redirect, as from a gateway to its login page, means that nothing was done.
+        to_datanode = reply.is_redirect and options.get("params", {}).get("op") in ("OPEN", "CREATE")
+        if reply.status_code < 300 or to_datanode:
             return reply
         try:
             remote = reply.json()["RemoteException"]

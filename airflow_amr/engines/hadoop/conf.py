@@ -83,6 +83,20 @@ def home_folder(settings: ClusterSettings) -> str:
     return f"{default_filesystem(settings)}{prefix}/{filesystems.login_user()}"
 
 
+def folder_mode(settings: ClusterSettings) -> int:
+    """The mode that Hadoop's own client gives a new folder. The site's umask is the client's to apply."""
+    umask = load(settings).get("fs.permissions.umask-mode", "022")
+    if re.fullmatch(r"[0-7]{3,4}", umask):
+        return 0o700 | 0o077 & ~int(umask, 8)
+    mode = 0o700
+    for who, rights in re.findall(r"([ugoa]*)[=+]([rwx]*)", umask):  # As in u=rwx,g=rx,o=, this names what is allowed.
+        bits = sum(bit for right, bit in zip("rwx", (4, 2, 1), strict=True) if right in rights)
+        for letter, shift in (("g", 3), ("o", 0)):
+            if letter in who or "a" in who or not who:
+                mode |= bits << shift
+    return mode
+
+
 def uses_kerberos(site: Mapping[str, str]) -> bool:
     return site.get("hadoop.security.authentication", "").lower() == "kerberos"
 

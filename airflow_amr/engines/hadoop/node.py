@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from airflow_amr.engines.hadoop.batch import BATCHES_FILE, MAX_REASON_CHARACTERS, Batch, Outcome, write_report
+from airflow_amr.runtime.memory import reuse_freed_memory
 from airflow_amr.runtime.task import run_task
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.signing import SigningKey
@@ -52,6 +53,7 @@ def _report(status: str) -> None:
 
 
 def main() -> None:
+    reuse_freed_memory()
     with zipfile.ZipFile(BATCHES_FILE) as batches:
         batch = msgspec.json.decode(batches.read(os.environ["mapreduce_task_partition"]), type=Batch)  # noqa: SIM112
     worker = os.environ["NM_HOST"]
