@@ -24,7 +24,7 @@ def new_session(kerberos: bool, verify: bool | str) -> requests.Session:
         try:
             from requests_kerberos import OPTIONAL, HTTPKerberosAuth
         except ImportError:
-            raise UsageError("The cluster uses Kerberos. Install airflow-amr with its extra `hdfs`.") from None
+            raise UsageError("The cluster uses Kerberos. Install airflow-amr with its extra `kerberos`.") from None
 
         session.auth = HTTPKerberosAuth(mutual_authentication=OPTIONAL)
     return session
