@@ -16,7 +16,7 @@ Trust = Literal["faults", "hostile-workers"]
 
 TRUST_WORDS: dict[Trust, str] = {
     "faults": "guards against faults, but not against a hostile host: workers hold the publisher's identity",
-    "hostile-workers": "guards against faults and hostile workers: they cannot write where the publisher does",
+    "hostile-workers": "guards against faults and, if HDFS authenticates its users, against hostile workers",
 }
 _MORE_THAN_ANY_TASK = 1 << 48
 

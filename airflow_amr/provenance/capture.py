@@ -1,7 +1,7 @@
 """Writes trails: the provenance of one stage of one attempt, as a packed file of these columns.
 
 Every map        page_record, page_id, page_digest: for each page of its input, the number of its first record in the
-                 split, that record's id, and the first 8 bytes of the page's SHA-256. A published part has these too.
+                 split, that record's id, and the page's 64-bit XXH3. A published part has these too.
 Shuffled map     source: for each row in stored order, the number of its record, or -1 if it was printed before any was
                  read. If the stage is one wide span, the row's emission number instead.
 Combine, reduce  group, origin, rows: for each entry of its merged input, the group's number, the map that it came from
@@ -12,11 +12,11 @@ Shuffled output  partition_start: the position of each partition's first row, th
 Any other exact  bounds: the number of rows printed before each unit, then in all.
 """
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from airflow_amr.runtime.inputs import Batch, GroupBatch
 from airflow_amr.storage.columns import Column, FileColumn, runs_of, scratch_zeros
@@ -29,7 +29,8 @@ Columns = dict[str, Iterable[Ints]]
 
 
 def page_digest(data: Bytes) -> int:
-    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little", signed=True)
+    """It need only show that a file has changed. SHA-256 here was a sixth of a map's audit."""
+    return int.from_bytes(xxhash.xxh3_64_digest(data), "big", signed=True)
 
 
 class Pages:

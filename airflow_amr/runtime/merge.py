@@ -23,7 +23,8 @@ class Run(NamedTuple):
 
 
 def block_bytes(recipe: Recipe) -> int:
-    return max(64, min(recipe.sort_bytes // 400, 1 << 20))
+    """Small enough that, with the default memory, one pass merges about 130 maps."""
+    return max(64, min(recipe.sort_bytes // 1600, 1 << 18))
 
 
 def with_order(
@@ -51,9 +52,9 @@ def _running_maximum(keys: Binaries, start: bytes) -> Binaries:
 
 
 def merge(runs: Sequence[Run], recipe: Recipe, scratch: Path) -> Iterator[pa.RecordBatch]:
-    """The runs' entries in order, in batches of about a block."""
+    """The runs' entries in order, in batches of a few blocks."""
     block = block_bytes(recipe)
-    while len(groups := _fit_in_memory(runs, block, recipe.sort_bytes // 8)) > 1:
+    while len(groups := _fit_in_memory(runs, block, recipe.sort_bytes // 12)) > 1:
         runs = [_spill(_merge(group, block), scratch) if len(group) > 1 else group[0] for group in groups]
     yield from _merge(runs, block)
 
@@ -137,5 +138,5 @@ def _merge(runs: Sequence[Run], block: int) -> Iterator[pa.RecordBatch]:
             merged = pa.concat_batches(taken)
             merged = merged.take(to_arrow(stable_order(_order_of(merged))))
         del taken
-        yield from cut(merged, block)
+        yield from cut(merged, 4 * block)
         cursors = [cursor for cursor in cursors if cursor.has_more or len(cursor.held)]

@@ -122,7 +122,9 @@ class SegmentReader:
                 if self.remaining <= _READ_AT_ONCE_BYTES:
                     self._stream = io.BytesIO(stream.read(self.remaining))
                 else:
-                    self._stream = stream
+                    # A remote read is a round trip, and blocks are small.
+                    local = filesystems.is_local(self._segment.url)
+                    self._stream = stream if local else io.BufferedReader(stream, 1 << 20)  # type: ignore[type-var]
                     cleanup.pop_all()
         return self
 
