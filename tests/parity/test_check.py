@@ -55,7 +55,7 @@ def test_it_reads_only_a_sample_and_leaves_nothing(bench):
 @pytest.mark.parametrize(
     ("prelude", "code", "said"),
     [
-        ("import time; print(int(time.time()))", 1, ["such as the clock", "first  run: ", "second run: "]),
+        ("import time; print('%d\\t1' % time.time())", 1, ["such as the clock", "first  run: ", "second run: "]),
         ("open('{folder}/saved', 'w')", 1, ["outside its folder", 'replay="unconfined"', "replay=False"]),
         ("1 / 0", 2, ["failed", "ZeroDivisionError"]),
     ],

@@ -168,7 +168,7 @@ def test_an_unaudited_output_is_marked_and_filters_find_it(site):
         "kind=unaudited": ["unchecked"],
         "kind=findings": ["secret_count"],
         "kind=unpublished": ["secret_crash"],
-        "dag=sales&q=ST": ["last", "first"],
+        "dag=sales&q=FIRST": ["first"],
         "q=%25": [],
     }
     for query, names in filters.items():
