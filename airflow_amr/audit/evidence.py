@@ -16,7 +16,7 @@ from typing import IO
 from airflow_amr.audit.compare import compare_multisets, same_rows
 from airflow_amr.audit.exhibits import AUDITORS_OUTPUT, INPUT, INPUT_ENDS, WORKERS_OUTPUT, ExhibitedRecords, spans_name
 from airflow_amr.audit.judge import replay_limits
-from airflow_amr.model.errors import DamagedError, MalformedError, ProgramError, UsageError
+from airflow_amr.model.errors import DamagedError, MalformedError, ProgramError, UsageError, require
 from airflow_amr.model.evidence import Evidence
 from airflow_amr.model.job import Segment
 from airflow_amr.model.receipt import Receipt, Result, file_name, segments_in
@@ -38,11 +38,6 @@ STATEMENTS = RECEIPT, VERDICT, WITNESS_RECEIPT, WITNESS_VERDICT = (
 PROGRAMS = "programs.tar"
 
 
-def _require(holds: object, breach: str) -> None:
-    if not holds:
-        raise MalformedError(breach)
-
-
 class CheckedEvidence:
     """Steps 1 to 5 hold for any instance."""
 
@@ -54,10 +49,10 @@ class CheckedEvidence:
         reader.extract(index.members, scratch)
 
         worker_keys = [PublicKey(index.worker_key)] if index.worker_key else None
-        _require(worker_keys or index.rests_on == "master", "it lacks the worker's key that it rests on")
+        require(worker_keys or index.rests_on == "master", "it lacks the worker's key that it rests on")
         receipt, self.verdict = self._judged(RECEIPT, VERDICT, worker_keys)
-        _require(self.verdict.outcome == "wrong", "its verdict is not `wrong`")
-        _require(receipt.order == value_digest(index.order), "its receipt is for another order")
+        require(self.verdict.outcome == "wrong", "its verdict is not `wrong`")
+        require(receipt.order == value_digest(index.order), "its receipt is for another order")
         self.finding, exhibits = self.verdict.stages[-1], self.verdict.exhibits
         claims = {each.stage: each for each in receipt.stages}
         if exhibits is None or self.finding.stage not in claims:
@@ -66,9 +61,9 @@ class CheckedEvidence:
         claimed = claims[self.finding.stage]
         named = {PROGRAMS: index.order.job.bundle} | exhibits.files
         named |= {spans_name(reading): blob for reading, blob in claimed.spans.items()}
-        _require(named.items() <= index.members.items(), "its files are not those that its statements name")
+        require(named.items() <= index.members.items(), "its files are not those that its statements name")
         self._source = self._input(receipt)
-        _require(self._source.digest == claimed.read == exhibits.replay.read, "its input is not what the worker read")
+        require(self._source.digest == claimed.read == exhibits.replay.read, "its input is not what the worker read")
         self._tiling(WORKERS_OUTPUT, claimed.output)
         self._tiling(AUDITORS_OUTPUT, exhibits.replay.output)
         self._workers, self._auditors = Result(str(scratch), claimed), Result(str(scratch), exhibits.replay)
@@ -76,14 +71,14 @@ class CheckedEvidence:
 
         _, self.witness = self._judged(WITNESS_RECEIPT, WITNESS_VERDICT, None)
         same_task = self.witness.attempt.partition(".")[0] == index.order.task and self.witness.job == receipt.job
-        _require(same_task and self.witness.bears_out(self.verdict), "no other worker's output equals the auditor's")
+        require(same_task and self.witness.bears_out(self.verdict), "no other worker's output equals the auditor's")
 
     def _path(self, name: str) -> Path:
-        _require(name in self.index.members, f"it lacks {name}")
+        require(name in self.index.members, f"it lacks {name}")
         return self._scratch / self.index.members[name].digest
 
     def _statement(self, name: str) -> bytes:
-        _require(self._path(name).stat().st_size <= MAX_INDEX_BYTES, f"{name} is too large")
+        require(self._path(name).stat().st_size <= MAX_INDEX_BYTES, f"{name} is too large")
         return self._path(name).read_bytes()
 
     def _judged(self, receipt_name: str, verdict_name: str, signers: list[PublicKey] | None) -> tuple[Receipt, Verdict]:
@@ -91,13 +86,13 @@ class CheckedEvidence:
         verdict = unseal(self._statement(verdict_name), Verdict, self._keys)
         expected = (self.index.members[receipt_name].digest, receipt.job, receipt.attempt, receipt.worker)
         found = (verdict.receipt, verdict.job, verdict.attempt, verdict.worker)
-        _require(verdict.stages and found == expected, f"{verdict_name} is not about {receipt_name}")
+        require(verdict.stages and found == expected, f"{verdict_name} is not about {receipt_name}")
         return receipt, verdict
 
     def _tiling(self, name: str, blobs: tuple[Blob, ...]) -> tuple[Segment, ...]:
         """Check that the member is these blobs end to end, and file it as a stage's reader expects it."""
         path, segments = self._path(name), segments_in(str(self._scratch), blobs)
-        _require(path.stat().st_size == sum(blob.size for blob in blobs), f"{name} is not the size that is claimed")
+        require(path.stat().st_size == sum(blob.size for blob in blobs), f"{name} is not the size that is claimed")
         try:
             copy_segments([Segment(str(path), each.offset, each.blob) for each in segments], self._scratch)
         except DamagedError:
@@ -109,7 +104,7 @@ class CheckedEvidence:
         if stage == "map":
             records, ends = self._path(INPUT), FileColumn(self._path(INPUT_ENDS))
             last = ends[-1] if len(ends) else 0
-            _require(ends.ascends() and last == records.stat().st_size, f"{INPUT_ENDS} does not fit {INPUT}")
+            require(ends.ascends() and last == records.stat().st_size, f"{INPUT_ENDS} does not fit {INPUT}")
             return ExhibitedRecords(order.job.recipe, records, self._path(INPUT_ENDS), records.name)
         if stage == "combine":
             streams = [(segment,) for segment in self._tiling(INPUT, receipt.stages[0].output)]
@@ -119,13 +114,13 @@ class CheckedEvidence:
 
     def _check_difference(self) -> None:
         job, ours, theirs = self.index.order.job, self._auditors, self._workers
-        _require(file_name(ours.receipt.output) in self.finding.replay_digests, "the replay is not the verdict's")
+        require(file_name(ours.receipt.output) in self.finding.replay_digests, "the replay is not the verdict's")
         if self.index.differences is None:  # the scan failed, perhaps only on the spans or the counts
-            _require(ours.receipt != theirs.receipt, "the worker's files equal the auditor's")
+            require(ours.receipt != theirs.receipt, "the worker's files equal the auditor's")
             return
         found = compare_multisets(job, ours, theirs, self._scratch).differences
-        _require(found == self.index.differences, "the outputs do not differ as it says")
-        _require(not same_rows(job, ours, theirs), "the worker's output equals the auditor's")
+        require(found == self.index.differences, "the outputs do not differ as it says")
+        require(not same_rows(job, ours, theirs), "the worker's output equals the auditor's")
 
     def replay(self) -> None:
         """Step 6. The replay is confined, whatever the job's policy was."""
@@ -144,7 +139,7 @@ class CheckedEvidence:
             self.finding.unordered and compare_multisets(order.job, self._auditors, ours, self._scratch).equal
         )
         moved = ours.receipt.interpreter != self._auditors.receipt.interpreter
-        _require(same, "a replay here does not give the auditor's output" + moved * ", but it had another interpreter")
+        require(same, "a replay here does not give the auditor's output" + moved * ", but it had another interpreter")
 
 
 def _unpack(bundle: Path, folder: Path) -> None:
@@ -155,7 +150,7 @@ def _unpack(bundle: Path, folder: Path) -> None:
             names = [member.name, member.linkname] if member.islnk() else [member.name]
             within = all((folder / name).resolve().is_relative_to(folder) for name in names)
             plain = member.isfile() or member.isdir() or member.issym() or member.islnk()
-            _require(within and plain, "its programs cannot be unpacked safely: one is a device or leaves its folder")
+            require(within and plain, "its programs cannot be unpacked safely: one is a device or leaves its folder")
             archive.extract(member, folder, set_attrs=False)
             if member.isfile():
                 (folder / member.name).chmod(member.mode & 0o755)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from airflow_amr.audit.claims import ClaimedSpans
-from airflow_amr.model.errors import DamagedError, MalformedError
+from airflow_amr.model.errors import DamagedError, MalformedError, require
 from airflow_amr.model.job import Job
 from airflow_amr.model.receipt import Reading, Result
 from airflow_amr.provenance.capture import InputTrail
@@ -30,19 +30,14 @@ from airflow_amr.storage.lines import Ints, Lines, bytes_of, running_total, take
 _SEEN, _SAMPLED = 1, 2
 
 
-def _require(holds: object, breach: str) -> None:
-    if not holds:
-        raise MalformedError(breach)
-
-
 def scan_spans(result: Result, scratch: Path) -> dict[Reading, FileColumn]:
     """A checked copy of each reading's bounds."""
     receipt, readings = result.receipt, {}
     for reading, segment in result.spans().items():
-        _require(reading in readings_of(receipt.stage), "its spans use a reading that the stage does not have")
-        _require(segment.blob.size == 8 * (receipt.units + 1), "its spans do not tile its input")
+        require(reading in readings_of(receipt.stage), "its spans use a reading that the stage does not have")
+        require(segment.blob.size == 8 * (receipt.units + 1), "its spans do not tile its input")
         bounds = readings[reading] = FileColumn(copy_segments([segment], scratch))
-        _require(bounds.ascends() and bounds[-1] == receipt.rows, "its spans do not tile its output")
+        require(bounds.ascends() and bounds[-1] == receipt.rows, "its spans do not tile its output")
     return readings
 
 
@@ -74,11 +69,11 @@ def scan_input(source: StageInput, origins: int, sampled_units: Ints, scratch: P
 def scan_part(result: Result, claims: list[ClaimedSpans]) -> None:
     count = 0
     for rows in part_rows(result.segments()[0]):
-        _require(b"\r" not in bytes_of(rows).tobytes(), "its part file holds a CR")
+        require(b"\r" not in bytes_of(rows).tobytes(), "its part file holds a CR")
         for claim in claims:
             claim.keep(rows, np.arange(count, count + len(rows)))
         count += len(rows)
-    _require(count == result.receipt.rows, f"its part file has {count:,} rows, not {result.receipt.rows:,}")
+    require(count == result.receipt.rows, f"its part file has {count:,} rows, not {result.receipt.rows:,}")
 
 
 class ShuffleScan:
@@ -86,7 +81,7 @@ class ShuffleScan:
 
     def __init__(self, job: Job, result: Result, claims: list[ClaimedSpans], scratch: Path) -> None:
         rows, self._recipe, self._claims = result.receipt.rows, job.recipe, claims
-        _require(rows <= min(MAX_ROWS, sum(blob.size for blob in result.receipt.output)), "it claims too many rows")
+        require(rows <= min(MAX_ROWS, sum(blob.size for blob in result.receipt.output)), "it claims too many rows")
         self.numbers = FileColumn.empty(scratch)
         self.partition_starts = [0]
         self._flags = scratch_zeros(scratch, rows, np.uint8)
@@ -101,29 +96,29 @@ class ShuffleScan:
                     self._check_sorted(entries, numbers, partition)
                 else:
                     expected = np.arange(len(self.numbers), len(self.numbers) + len(numbers))
-                    _require(np.array_equal(numbers, expected), "its combiner's rows are not in the order printed")
+                    require(np.array_equal(numbers, expected), "its combiner's rows are not in the order printed")
                 self._keep_sampled(entries, values, numbers)
                 self.numbers.append(numbers)
             self.partition_starts.append(len(self.numbers))
         every_number_seen = np.bitwise_and.reduce(self._flags, initial=_SEEN)
-        _require(len(self.numbers) == rows and every_number_seen, "its rows are not numbered from 0, each once")
+        require(len(self.numbers) == rows and every_number_seen, "its rows are not numbered from 0, each once")
 
     def _check_rows(self, entries: pa.RecordBatch) -> tuple[Lines, Ints]:
         values, numbers, keys = values_of(entries), numbers_of(entries), bytes_of(entries["key"]).tobytes()
         stray = b"\n" in keys or b"\r" in keys or b"\r" in bytes_of(values).tobytes()
-        _require(not stray, "a key or a value holds a line end")
-        _require(numbers.max() < len(self._flags), "a row's emission number is out of range")
+        require(not stray, "a key or a value holds a line end")
+        require(numbers.max() < len(self._flags), "a row's emission number is out of range")
         return values, numbers.astype(np.int64)
 
     def _check_sorted(self, entries: pa.RecordBatch, numbers: Ints, partition: int) -> None:
         rules, (last_key, last_number) = self._recipe.keys, self._last
         placed = partition_of(entries["key"], rules, self._recipe.reducers) == partition
-        _require(placed.all(), f"partition {partition} holds a key that belongs in another")
+        require(placed.all(), f"partition {partition} holds a key that belongs in another")
         keys = sort_keys(entries["key"], rules)
-        _require(in_order(keys, last_key), "its keys are out of order")
+        require(in_order(keys, last_key), "its keys are out of order")
         fits = np.diff(numbers, prepend=last_number) > 0
         fits[running_total(rows_of(entries))[:-1]] |= differs_from_previous(keys, last_key)
-        _require(fits.all(), "the values of a key are not in the order printed")
+        require(fits.all(), "the values of a key are not in the order printed")
         self._last = (keys[-1].as_py(), int(numbers[-1]))
 
     def _keep_sampled(self, entries: pa.RecordBatch, values: Lines, numbers: Ints) -> None:

@@ -35,3 +35,8 @@ class DamagedError(AmrError):
 
 class MalformedError(AmrError):
     """Bytes that match their digest break the format's rules, so their writer is at fault."""
+
+
+def require(holds: object, breach: str) -> None:
+    if not holds:
+        raise MalformedError(breach)

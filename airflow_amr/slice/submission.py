@@ -30,7 +30,7 @@ from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.slice import Slice
 from airflow_amr.slice.swap import recover
 from airflow_amr.storage import filesystems
-from airflow_amr.storage.blobs import blob_of, file_chunks
+from airflow_amr.storage.blobs import blob_of, copy_file, file_chunks
 from airflow_amr.storage.datasets import Dataset, find_dataset
 from airflow_amr.storage.links import real_url
 
@@ -195,6 +195,5 @@ def _make_folders(amr: Slice, plan: Plan, snapshot: Path) -> None:
         filesystems.make_folder(plan.job.work, 0o700)
     filesystems.make_folder(plan.audit_folder, 0o700)
     for folder in (plan.job.work, plan.audit_folder):
-        with filesystems.open_write(f"{folder}/.bundle") as stream:
-            stream.writelines(file_chunks(str(snapshot)))
+        copy_file(str(snapshot), f"{folder}/.bundle")
         filesystems.rename(f"{folder}/.bundle", f"{folder}/{plan.job.bundle.digest}")

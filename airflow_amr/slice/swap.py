@@ -16,7 +16,7 @@ from airflow_amr.model.value import digest_of
 from airflow_amr.slice.cleanup import remove_work
 from airflow_amr.slice.slice import Slice
 from airflow_amr.storage import filesystems
-from airflow_amr.storage.blobs import file_chunks
+from airflow_amr.storage.blobs import copy_file
 from airflow_amr.storage.datasets import Dataset, find_dataset
 
 _REPLACED = "replaced"
@@ -116,7 +116,6 @@ def _retire(amr: Slice, dataset: Dataset) -> None:
     retired = f"{amr.root}/retired/{dataset.digest}/{METADATA_FOLDER}"
     filesystems.make_folder(retired, 0o700)
     for name in filesystems.list_names(dataset.metadata):
-        with filesystems.open_write(f"{retired}/{name}") as stream:
-            stream.writelines(file_chunks(f"{dataset.metadata}/{name}"))
+        copy_file(f"{dataset.metadata}/{name}", f"{retired}/{name}")
     with amr.ledger.writing() as db:
         datasets.move_metadata(db, dataset.digest, retired)

@@ -61,6 +61,11 @@ def file_chunks(url: str) -> Iterator[bytes]:
         yield from iter(lambda: stream.read(CHUNK_BYTES), b"")
 
 
+def copy_file(source: str, target: str) -> None:
+    with filesystems.open_write(target) as stream:
+        stream.writelines(file_chunks(source))
+
+
 def write_segments(folder: Path, segments: Iterable[Iterable[Bytes]]) -> tuple[Blob, ...]:
     """Write the segments end to end as one file in a local folder, named by their digests."""
     unnamed = folder / f".{secrets.token_hex(8)}"
@@ -76,8 +81,7 @@ def store(source: Path, folder: str) -> None:
     if filesystems.is_local(folder):
         shutil.move(source, unnamed)
     else:
-        with filesystems.open_write(unnamed) as stream:
-            stream.writelines(file_chunks(str(source)))
+        copy_file(str(source), unnamed)
         source.unlink()
     filesystems.rename(unnamed, f"{folder}/{source.name}")
 

@@ -19,7 +19,7 @@ from airflow_amr.runtime.drill.tampering import TAMPERINGS, alter
 from airflow_amr.runtime.inputs import Feed, GroupInput, StageInput
 from airflow_amr.runtime.program import ProgramRun
 from airflow_amr.storage import filesystems
-from airflow_amr.storage.blobs import file_chunks, write_segments
+from airflow_amr.storage.blobs import copy_file, write_segments
 from airflow_amr.storage.columns import runs_of
 from airflow_amr.storage.lines import Lines
 from airflow_amr.storage.signing import SigningKey
@@ -93,8 +93,7 @@ class Cheat(Conduct):
                     filesystems.make_folder(url)
 
     def _put(self, file: Path, name: str) -> None:
-        with filesystems.open_write(f"{self.order.folder}/{name}") as stream:
-            stream.writelines(file_chunks(str(file)))
+        copy_file(str(file), f"{self.order.folder}/{name}")
 
 
 def _make_forgetful(run: ProgramRun) -> None:
