@@ -28,6 +28,7 @@ from airflow_amr.provenance.walk import Allow, Walk
 from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.settings import Settings
 from airflow_amr.storage import filesystems
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.links import real_url
 from airflow_amr.storage.signing import SigningKey, unseal
 
@@ -70,7 +71,7 @@ class Tracer:
         self._given = amr or Settings.from_environment()
         self._settings = self._given if isinstance(self._given, Settings) else self._given.settings
         self._refine_seconds, self._allow = refine_seconds, allow
-        filesystems.configure(self._settings.storage)
+        self._storage = Storage(self._settings.storage) if isinstance(self._given, Settings) else self._given.storage
 
     def __enter__(self) -> "Tracer":
         return self
@@ -86,7 +87,7 @@ class Tracer:
         return Slice(self._given) if isinstance(self._given, Settings) else self._given
 
     def _catalog(self) -> Catalog:
-        return Catalog(lambda: self._slice.ledger)
+        return Catalog(self._storage, lambda: self._slice.ledger)
 
     def trace(
         self,

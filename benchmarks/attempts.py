@@ -16,6 +16,7 @@ from airflow_amr.model.verdict import Policy
 from airflow_amr.runtime.task import run_task
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import write_segments
+from airflow_amr.storage.filesystems import LOCAL
 
 IDENTITY = Program()
 
@@ -43,7 +44,7 @@ class HonestAttempt:
             "reduce": Recipe(IDENTITY, reducer=program),
         }[stage]
         job = Job("20000101000000-1", recipe, bundle, str(folder), 0, True, {"PYTHONHASHSEED": "0", "LANG": "C.UTF-8"})
-        info = filesystems.locate(str(source))[0].info(str(source))
+        info = LOCAL.locate(str(source))[0].info(str(source))
         file = InputFile(str(source), info["size"], filesystems.stamp(info))
         order = Order(job, "m-00000", 0, Split(file, 0, file.size))
         receipt = _run(order, folder)
@@ -62,7 +63,7 @@ class HonestAttempt:
 
 
 def _run(order: Order, folder: Path) -> Receipt:
-    _, receipt = pin(order, "worker", run_task(order, "worker", folder, None), [])
+    _, receipt = pin(LOCAL, order, "worker", run_task(LOCAL, order, "worker", folder, None), [])
     if receipt.failure:
         raise RuntimeError(receipt.failure.message)
     return receipt

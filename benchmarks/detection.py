@@ -30,6 +30,7 @@ from airflow_amr.runtime.drill.output import Output
 from airflow_amr.runtime.drill.tampering import TAMPERINGS
 from airflow_amr.runtime.inputs import stage_input
 from airflow_amr.runtime.process import Limits
+from airflow_amr.storage.filesystems import LOCAL
 from benchmarks.attempts import IDENTITY, HonestAttempt, python
 from benchmarks.honest_programs import PROGRAMS, SUM
 
@@ -111,8 +112,8 @@ def measure(point: Point, audits: int, folder: Path) -> Measured:
 def sample_holds(honest: HonestAttempt, claimed: Result, policy: Policy, seed: str, scratch: Path) -> bool:
     """The tampering is well formed, so a failed scan is an error here and never counts as a catch."""
     order, stage = honest.order, honest.stage
-    source = stage_input(order, stage, honest.results[0], scratch)
-    examination = Examination(order, claimed, source, seed, policy.sample_size, scratch)
+    source = stage_input(LOCAL, order, stage, honest.results[0], scratch)
+    examination = Examination(LOCAL, order, claimed, source, seed, policy.sample_size, scratch)
     if not (examination.sample and len(examination.sample.consecutive)):
         raise RuntimeError("The task is too small to be sampled.")
     (files := scratch / "files").mkdir()
@@ -121,7 +122,9 @@ def sample_holds(honest: HonestAttempt, claimed: Result, policy: Policy, seed: s
 
 def whole_audit(honest: HonestAttempt, tampered: Output, policy: Policy, seed: str, scratch: Path) -> str:
     stages = (*honest.receipt.stages[:-1], tampered.write(Path(honest.order.folder)).receipt)
-    return audit_attempt(honest.case(policy, seed, replace(honest.receipt, stages=stages)), scratch).verdict.outcome
+    return audit_attempt(
+        honest.case(policy, seed, replace(honest.receipt, stages=stages)), LOCAL, scratch
+    ).verdict.outcome
 
 
 def audit_honest(name: str, audits: int, folder: Path) -> Counter[tuple[str, str]]:
@@ -134,7 +137,7 @@ def audit_honest(name: str, audits: int, folder: Path) -> Counter[tuple[str, str
             honest = HonestAttempt.run(Path(scratch), stage, program, "".join(lines))
             for trial in range(first, min(first + 10, audits)):
                 policy = Policy(draw.choice([0.9, 0.99, 0.9999]), 0.1)
-                verdict = audit_attempt(honest.case(policy, f"{name} {trial}"), Path(scratch)).verdict
+                verdict = audit_attempt(honest.case(policy, f"{name} {trial}"), LOCAL, Path(scratch)).verdict
                 verdicts[verdict.outcome, verdict.stages[-1].method] += 1
     return verdicts
 

@@ -21,8 +21,8 @@ from airflow_amr.ledger import datasets, jobs
 from airflow_amr.model.manifest import Owner
 from airflow_amr.slice import swap
 from airflow_amr.slice.loop import finish
-from airflow_amr.storage import filesystems
 from airflow_amr.storage.datasets import find_dataset
+from airflow_amr.storage.filesystems import LOCAL, Storage
 from tests.support import REPOSITORY, WORD_COUNT, Bench, count_words, prose
 
 VICTIMS = ("job", "worker", "auditor", "spawner", "everything", "publisher")
@@ -48,7 +48,7 @@ def drive(folder: str, in_airflow: bool, exchange: bool, fatal_step: int) -> Non
     def arm(*arguments, **options):
         """The journal is about to be written."""
         if "dataset" in options:
-            for module, name in ((filesystems, "rename"), (filesystems, "remove"), (swap, "_exchange")):
+            for module, name in ((Storage, "rename"), (Storage, "remove"), (swap, "_exchange")):
                 setattr(module, name, fatal(getattr(module, name)))
             datasets.record_published, jobs.update = fatal(datasets.record_published), update
         return (fatal(update) if "dataset" in options else update)(*arguments, **options)
@@ -163,7 +163,7 @@ class Trial:
         assert not files, f"files were left: {files}"
         with Bench(self._folder) as bench, bench.amr.ledger.reading() as db:
             output = str(self._folder / "out")
-            assert datasets.current_at(db, output).digest == find_dataset(output).digest
+            assert datasets.current_at(db, output).digest == find_dataset(LOCAL, output).digest
             assert not jobs.leasing(db, output)
             assert not bench.last_report().convicted
 

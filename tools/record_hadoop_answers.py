@@ -13,13 +13,12 @@ from typing import Annotated
 
 import typer
 
-from airflow_amr.storage import filesystems
 from tests.parity.answers import ANSWERS_FILE, answer_in, question_of, recorded_answers
 from tests.parity.inputs import data_files, side_files, write_files
 from tests.parity.jobs import JOBS, Job
 from tools.cluster import network
 from tools.cluster.install import install
-from tools.cluster.layout import Layout
+from tools.cluster.layout import STORAGE, Layout
 
 LOCAL_RUNNER = ["-fs", "file:///", "-jt", "local", "-D", "mapreduce.framework.name=local"]
 QUICK_POLLING = ["-D", "mapreduce.client.completion.pollinterval=200"]
@@ -33,15 +32,15 @@ def ask_hadoop(job: Job, layout: Layout, folder: Path) -> dict[str, str] | None:
         remote = f"hdfs://{layout.master}:8020/tmp/parity-{os.getpid()}"
         try:
             for name, content in data_files().items():
-                filesystems.make_folder(f"{remote}/data/{name}".rpartition("/")[0])
-                with filesystems.open_write(f"{remote}/data/{name}") as stream:
+                STORAGE.make_folder(f"{remote}/data/{name}".rpartition("/")[0])
+                with STORAGE.open_write(f"{remote}/data/{name}") as stream:
                     stream.write(content)
             _run(job, layout, folder, job.arguments(f"{remote}/data", f"{remote}/output"))
-            for name in filesystems.list_names(f"{remote}/output"):
-                with filesystems.open_read(f"{remote}/output/{name}") as stream:
+            for name in STORAGE.list_names(f"{remote}/output"):
+                with STORAGE.open_read(f"{remote}/output/{name}") as stream:
                     write_files(output, {name: stream.read()})
         finally:
-            filesystems.remove(remote)
+            STORAGE.remove(remote)
     else:
         write_files(folder / "data", data_files())
         own_scratch = ["-D", f"hadoop.tmp.dir={folder}/scratch"]

@@ -14,12 +14,13 @@ from airflow_amr.model.verdict import Exhibits, StageFinding, Verdict
 from airflow_amr.runtime.inputs import stage_input
 from airflow_amr.runtime.task import today
 from airflow_amr.runtime.workspace import unpack_bundle
+from airflow_amr.storage.filesystems import Storage
 
 
-def audit_attempt(case: Case, scratch: Path) -> Finding:
+def audit_attempt(case: Case, storage: Storage, scratch: Path) -> Finding:
     order, receipt, began = case.order, case.receipt, time.monotonic()
     try:
-        files = unpack_bundle(segments_in(case.folder, (order.job.bundle,))[0], scratch / "auditor-bundles")
+        files = unpack_bundle(storage, segments_in(case.folder, (order.job.bundle,))[0], scratch / "auditor-bundles")
     except DamagedError as error:
         raise OutageError(f"The auditors' copy of the job's programs is gone: {error}. Run the job again.") from error
     results = [Result(order.folder, stage) for stage in receipt.stages]
@@ -29,8 +30,8 @@ def audit_attempt(case: Case, scratch: Path) -> Finding:
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
         for result in results:
             stage, units = result.receipt.stage, result.receipt.units
-            source = stage_input(order, stage, results[0], Path(name))
-            judge = Judge(case, result, source, files, Path(name))
+            source = stage_input(storage, order, stage, results[0], Path(name))
+            judge = Judge(storage, case, result, source, files, Path(name))
             try:
                 findings.append(judge.finding())
             except (DamagedError, MalformedError) as error:
@@ -40,12 +41,12 @@ def audit_attempt(case: Case, scratch: Path) -> Finding:
             except InputChangedError as error:
                 reason = f"{error}. Run the job again once its input is complete."
                 findings.append(StageFinding(stage, "unverifiable", "scan", units, 0, reason))
-            if judge.replay:
-                same_environment &= judge.replay.receipt.interpreter == result.receipt.interpreter
             if judge.replay and findings[-1].outcome == "wrong":
                 read = results[0].segments() if stage == "combine" else order.segments
                 with suppress(DamagedError, InputChangedError):  # without exhibits, the worker can only be a suspect
-                    exhibits = keep_exhibits(source, read, judge.private_copy(), judge.replay, Path(name), case.folder)
+                    exhibits = keep_exhibits(
+                        storage, source, read, judge.private_copy(), judge.replay, Path(name), case.folder
+                    )
             if findings[-1].outcome != "passed":
                 break
     same_environment &= receipt.day == today(order.job)

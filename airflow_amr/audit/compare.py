@@ -16,16 +16,17 @@ from airflow_amr.runtime.pairs import Pairs, split_pairs
 from airflow_amr.runtime.sort import Sorter
 from airflow_amr.storage.blobs import CHUNK_BYTES, HashingWriter, blob_of
 from airflow_amr.storage.entries import in_larger_batches, read_entries, rows_of, values_of
+from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.lines import Lines, binaries, bytes_of, join, split_at_lf, take
 
 
 def _rows(job: Job, result: Result) -> Iterator[Lines]:
     """Shuffled rows begin with their partition, since a row in the wrong one is a wrong row."""
     if not job.shuffles(result.receipt.stage):
-        yield from part_rows(result.segments()[0])
+        yield from part_rows(LOCAL, result.segments()[0])
         return
     for partition, segment in enumerate(result.segments()):
-        for entries in in_larger_batches(read_entries(segment), CHUNK_BYTES):
+        for entries in in_larger_batches(read_entries(LOCAL, segment), CHUNK_BYTES):
             rows = entry_rows(entries)
             yield join(binaries(np.zeros(len(rows) + 1, np.int64), b""), b"%d%b" % (partition, KEY_END), rows)
 

@@ -28,6 +28,7 @@ from airflow_amr.runtime.inputs import GroupInput, StageInput
 from airflow_amr.storage.blobs import copy_segments
 from airflow_amr.storage.columns import FileColumn
 from airflow_amr.storage.dossier import MAX_INDEX_BYTES, DossierReader
+from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.signing import PublicKey, require_canonical, unseal
 
 STATEMENTS = RECEIPT, VERDICT, WITNESS_RECEIPT, WITNESS_VERDICT = (
@@ -102,7 +103,7 @@ class CheckedEvidence:
         path, segments = self._path(name), segments_in(str(self._scratch), blobs)
         require(path.stat().st_size == sum(blob.size for blob in blobs), f"{name} is not the size that is claimed")
         try:
-            copy_segments([Segment(str(path), each.offset, each.blob) for each in segments], self._scratch)
+            copy_segments(LOCAL, [Segment(str(path), each.offset, each.blob) for each in segments], self._scratch)
         except DamagedError:
             raise MalformedError(f"{name} does not match the digests that are claimed for it") from None
         return segments
@@ -117,9 +118,9 @@ class CheckedEvidence:
             return ExhibitedRecords(order.job.recipe, records, self._path(INPUT_ENDS), records.name)
         if stage == "combine":
             streams = [(segment,) for segment in self._tiling(INPUT, receipt.stages[0].output)]
-            return GroupInput(order.job.recipe, stage, streams, self._scratch)
+            return GroupInput(LOCAL, order.job.recipe, stage, streams, self._scratch)
         segments = self._tiling(INPUT, tuple(segment.blob for segment in order.segments))
-        return GroupInput(order.job.recipe, stage, [segments], self._scratch)
+        return GroupInput(LOCAL, order.job.recipe, stage, [segments], self._scratch)
 
     def _check_difference(self) -> None:
         job, ours, theirs = self.index.order.job, self._auditors, self._workers
@@ -161,8 +162,7 @@ class CheckedEvidence:
         same = same_rows(order.job, self._auditors, ours) or (
             self.finding.unordered and compare_multisets(order.job, self._auditors, ours, self._scratch).equal
         )
-        moved = ours.receipt.interpreter != self._auditors.receipt.interpreter
-        require(same, "a replay here does not give the auditor's output" + moved * ", but it had another interpreter")
+        require(same, "a replay here does not give the auditor's output")
 
 
 @contextmanager

@@ -15,16 +15,24 @@ from airflow_amr.provenance.capture import Columns, sources
 from airflow_amr.replay.replayer import Replayer
 from airflow_amr.runtime.inputs import StageInput
 from airflow_amr.storage.columns import ScratchColumn
+from airflow_amr.storage.filesystems import Storage
 
 
 class Examination:
     def __init__(
-        self, order: Order, result: Result, source: StageInput, seed: str, sample_size: int, scratch: Path
+        self,
+        storage: Storage,
+        order: Order,
+        result: Result,
+        source: StageInput,
+        seed: str,
+        sample_size: int,
+        scratch: Path,
     ) -> None:
         """Raises MalformedError if the scan fails. With a `sample_size` of 0 no sample is drawn."""
         receipt, job = result.receipt, order.job
         self._receipt, self._scratch = receipt, scratch
-        self._spans = scan_spans(result, scratch)
+        self._spans = scan_spans(storage, result, scratch)
         self.sample: Sample | None = None
         if sample_size and self._spans and receipt.units:
             self.sample = draw(seed, receipt.stage, sample_size, receipt.units, receipt.rows, self._spans.values())
@@ -33,7 +41,7 @@ class Examination:
         self._claims, rows = claim(self._spans if self.sample else {}, units, scratch)
         # Side by side, since a job often ends with one large audit and idle cores.
         with ThreadPoolExecutor(1) as thread:
-            output = thread.submit(scan_output, job, result, rows, scratch)
+            output = thread.submit(scan_output, storage, job, result, rows, scratch)
             self._input = scan_input(source, origins, units, scratch)
         if source.digest != receipt.read:
             raise DamagedError("its receipt is for other input than the task's")

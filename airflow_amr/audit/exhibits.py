@@ -14,6 +14,7 @@ from airflow_amr.model.verdict import Exhibits
 from airflow_amr.runtime.inputs import Batch, RecordBatch, StageInput
 from airflow_amr.storage.blobs import segment_chunks, store, write_segments
 from airflow_amr.storage.columns import FileColumn, ScratchColumn, runs_of
+from airflow_amr.storage.filesystems import LOCAL, Storage
 from airflow_amr.storage.formats import input_format
 from airflow_amr.storage.formats.base import BATCH_BYTES, Records
 from airflow_amr.storage.lines import Bytes, binaries, bytes_of, offsets_of
@@ -26,17 +27,23 @@ def spans_name(reading: str) -> str:
 
 
 def keep_exhibits(
-    source: StageInput, segments: Iterable[Segment], claimed: Result, replay: Result, scratch: Path, folder: str
+    storage: Storage,
+    source: StageInput,
+    segments: Iterable[Segment],
+    claimed: Result,
+    replay: Result,
+    scratch: Path,
+    folder: str,
 ) -> Exhibits:
     """A map's input is the records of `source`, end to end. Any other stage's is its `segments`."""
 
     def keep(chunks: Iterable[Bytes]) -> Blob:
         (blob,) = write_segments(scratch, [chunks])
-        store(scratch / blob.digest, folder)
+        store(storage, scratch / blob.digest, folder)
         return blob
 
     def keep_segments(tiling: Iterable[Segment]) -> Blob:
-        return keep(chunk for segment in tiling for chunk in segment_chunks(segment))
+        return keep(chunk for segment in tiling for chunk in segment_chunks(storage, segment))
 
     if claimed.receipt.stage == "map":
         ends = ScratchColumn(scratch)
@@ -66,7 +73,7 @@ class ExhibitedRecords:
     """A map's input, read from its exhibits instead of its split."""
 
     def __init__(self, recipe: Recipe, records: Path, ends: Path, digest: str) -> None:
-        self._format = input_format(recipe.input_format)
+        self._format = input_format(LOCAL, recipe.input_format)
         self._records, self._ends, self.digest = records, ends, digest
 
     def streams(self) -> Iterator[Iterator[Batch]]:

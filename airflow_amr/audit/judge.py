@@ -20,6 +20,7 @@ from airflow_amr.replay.replayer import Replayer
 from airflow_amr.runtime.inputs import StageInput
 from airflow_amr.runtime.process import Limits
 from airflow_amr.storage.blobs import copy_segments, store, write_segments
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.packed import pack
 
 CLOCK_GAP_SECONDS = 1.05
@@ -29,7 +30,9 @@ _ORDER_REPLAYS = 5  # a few lines in random order can easily come out the same w
 
 
 class Judge:
-    def __init__(self, case: Case, claimed: Result, source: StageInput, files: Path, scratch: Path) -> None:
+    def __init__(
+        self, storage: Storage, case: Case, claimed: Result, source: StageInput, files: Path, scratch: Path
+    ) -> None:
         self._case, self._job, self._claimed, self._source, self._scratch = (
             case,
             case.order.job,
@@ -37,7 +40,7 @@ class Judge:
             source,
             scratch,
         )
-        self._stage = claimed.receipt.stage
+        self._storage, self._stage = storage, claimed.receipt.stage
         self._mode = case.policy.mode(self._stage)
         self._replayer = Replayer(
             case.order,
@@ -88,13 +91,11 @@ class Judge:
     def _examine(self, result: Result) -> Examination:
         case = self._case
         size = case.policy.sample_size if result.receipt.spans and self._may_sample() else 0
-        return Examination(case.order, result, self._source, case.seed, size, self._scratch)
+        return Examination(self._storage, case.order, result, self._source, case.seed, size, self._scratch)
 
     def _may_sample(self) -> bool:
         """A replay of part of the input could do harm, so it must be confined, whatever spans a worker claims."""
-        if self._mode != "confined" or self._stage in self._case.stateful:
-            return False
-        return not self._replayer.new_run().escapes_the_guard
+        return self._mode == "confined" and self._stage not in self._case.stateful
 
     def _examine_claimed(self) -> Examination:
         try:
@@ -108,7 +109,7 @@ class Judge:
         if not self._copied:
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
             for segments in (self._claimed.segments(), *([each] for each in self._claimed.spans().values())):
-                copy_segments(segments, folder)
+                copy_segments(self._storage, segments, folder)
             self._claimed, self._copied = Result(str(folder), self._claimed.receipt), True
         return self._claimed
 
@@ -152,7 +153,7 @@ class Judge:
 
     def _passed(self, examination: Examination, held: Held | None, **details: Any) -> StageFinding:
         (trail,) = write_segments(self._scratch, [pack(examination.trail(held))])
-        store(self._scratch / trail.digest, self._case.folder)
+        store(self._storage, self._scratch / trail.digest, self._case.folder)
         exact = held is not None or not self._claimed.receipt.units
         return self._found("passed", "", exact=exact, context=bool(held and held.context), trail=trail, **details)
 

@@ -7,14 +7,15 @@ from airflow_amr.model.job import Order
 from airflow_amr.model.receipt import MAX_RECEIPT_BYTES, Receipt
 from airflow_amr.model.value import is_digest, value_digest
 from airflow_amr.storage.blobs import read_small
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.signing import PublicKey, unseal
 
 
-def pin(order: Order, worker: str, digest: str, keys: Sequence[PublicKey]) -> tuple[bytes, Receipt]:
+def pin(storage: Storage, order: Order, worker: str, digest: str, keys: Sequence[PublicKey]) -> tuple[bytes, Receipt]:
     """The sealed receipt and its content. A worker that has enrolled `keys` must have signed it with one."""
     if not is_digest(digest):
         raise DamagedError("the worker did not report a receipt's digest")
-    sealed = read_small(f"{order.folder}/{digest}", digest, MAX_RECEIPT_BYTES)
+    sealed = read_small(storage, f"{order.folder}/{digest}", digest, MAX_RECEIPT_BYTES)
     try:
         receipt = unseal(sealed, Receipt, keys or None)
     except MalformedError as error:

@@ -25,6 +25,7 @@ from airflow_amr.model.verdict import Differences, Policy
 from airflow_amr.replay.replayer import Replayer
 from airflow_amr.runtime.inputs import Batch, SplitInput, StageInput, stage_input
 from airflow_amr.runtime.process import Limits
+from airflow_amr.storage.filesystems import LOCAL, Storage
 
 SAMPLED_FILES = 3
 _LIMITS = Limits(seconds=600, output_bytes=1 << 30)
@@ -51,7 +52,7 @@ class Forecast(Value, omit_defaults=False):
 
 
 def forecast(
-    job: Job, splits: Sequence[Split], files: Path, scratch: Path, credentials: dict[str, str]
+    storage: Storage, job: Job, splits: Sequence[Split], files: Path, scratch: Path, credentials: dict[str, str]
 ) -> list[Forecast]:
     """One for each stage, ending early at a stage whose program fails. `files` is the unpacked bundle."""
     first_of_file = {split.file.url: index for index, split in reversed(list(enumerate(splits)))}
@@ -60,7 +61,7 @@ def forecast(
     chosen = sorted({chosen[step * (len(chosen) - 1) // (SAMPLED_FILES - 1)] for step in range(SAMPLED_FILES)})
     orders = [Order(job, task_name("map", index), 0, splits[index]).given(credentials) for index in chosen]
     trials = [
-        _Trial(order, "map", _Start(job.recipe, splits[index]), files, scratch)
+        _Trial(order, "map", _Start(storage, job.recipe, splits[index]), files, scratch)
         for order, index in zip(orders, chosen, strict=True)
     ]
     forecasts = []
@@ -86,7 +87,7 @@ def _next_trials(stage: Stage, earlier: Sequence["_Trial"]) -> list["_Trial"]:
         orders = [msgspec.structs.replace(earlier[0].order, task=task, split=None, segments=fullest)]
     files, scratch = earlier[0].files, earlier[0].scratch
     return [
-        _Trial(order, stage, stage_input(order, stage, mapped, scratch), files, scratch)
+        _Trial(order, stage, stage_input(LOCAL, order, stage, mapped, scratch), files, scratch)
         for order, mapped in zip(orders, results, strict=False)
     ]
 
@@ -121,9 +122,6 @@ class _Trial:
 
     def _forecast(self) -> Forecast:
         job, run, unit = self.order.job, self._replayer.new_run(), "record" if self.stage == "map" else "group"
-        if run.escapes_the_guard:
-            why = "This system cannot confine it, so it is not run on a sample, and later stages were not tried."
-            return Forecast(self.stage, "whole", why)
         result = self.result = self._replayer.whole(self.source, run)
         units, ended = result.receipt.units, time.monotonic()
         exact = self._spans_hold(result)
@@ -147,7 +145,9 @@ class _Trial:
 
     def _spans_hold(self, result: Result) -> bool:
         scratch = Path(tempfile.mkdtemp(dir=self.scratch))
-        examination = Examination(self.order, result, self.source, secrets.token_hex(16), Policy().sample_size, scratch)
+        examination = Examination(
+            LOCAL, self.order, result, self.source, secrets.token_hex(16), Policy().sample_size, scratch
+        )
         return examination.replay_sample(self._replayer) is not None
 
     def _group_advice(self) -> str:
@@ -158,7 +158,7 @@ class _Trial:
         for fields in range(min(job.recipe.mapper.key_fields - 1, 3), 0, -1):
             recipe = change(job.recipe, keys=change(job.recipe.keys, group_fields=fields))
             order = change(self.order, job=change(job, recipe=recipe))
-            trial = replace(self, order=order, source=stage_input(order, "reduce", None, self.scratch))
+            trial = replace(self, order=order, source=stage_input(LOCAL, order, "reduce", None, self.scratch))
             if trial._spans_hold(trial._replayer.whole(trial.source)):
                 return f". With -D amr.reduce.group.fields={fields} it would be sampled, and its traces exact"
         return ""

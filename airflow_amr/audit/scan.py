@@ -25,18 +25,19 @@ from airflow_amr.runtime.spans import readings_of
 from airflow_amr.storage.blobs import CHUNK_BYTES
 from airflow_amr.storage.columns import Column, ScratchColumn, scratch_zeros
 from airflow_amr.storage.entries import MAX_ROWS, in_larger_batches, numbers_of, read_entries, rows_of, values_of
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.lines import Ints, Lines, bytes_of, ranges, running_total, take
 from airflow_amr.storage.spans import read_spans
 
 _SEEN, _SAMPLED = 1, 2
 
 
-def scan_spans(result: Result, scratch: Path) -> dict[Reading, Column]:
+def scan_spans(storage: Storage, result: Result, scratch: Path) -> dict[Reading, Column]:
     """A checked copy of each reading's bounds."""
     receipt, readings = result.receipt, {}
     for reading, segment in result.spans().items():
         require(reading in readings_of(receipt.stage), "its spans use a reading that the stage does not have")
-        bounds = readings[reading] = read_spans(segment, receipt.units, scratch)
+        bounds = readings[reading] = read_spans(storage, segment, receipt.units, scratch)
         require(bounds.ascends() and bounds[-1] == receipt.rows, "its spans do not tile its output")
     return readings
 
@@ -68,16 +69,18 @@ def scan_input(source: StageInput, origins: int, sampled_units: Ints, scratch: P
     return scan
 
 
-def scan_output(job: Job, result: Result, sampled: ClaimedRows, scratch: Path) -> "ShuffleScan | None":
+def scan_output(
+    storage: Storage, job: Job, result: Result, sampled: ClaimedRows, scratch: Path
+) -> "ShuffleScan | None":
     if job.shuffles(result.receipt.stage):
-        return ShuffleScan(job, result, sampled, scratch)
-    _scan_part(result, sampled)
+        return ShuffleScan(storage, job, result, sampled, scratch)
+    _scan_part(storage, result, sampled)
     return None
 
 
-def _scan_part(result: Result, sampled: ClaimedRows) -> None:
+def _scan_part(storage: Storage, result: Result, sampled: ClaimedRows) -> None:
     count = 0
-    for rows in part_rows(result.segments()[0]):
+    for rows in part_rows(storage, result.segments()[0]):
         require(b"\r" not in bytes_of(rows).tobytes(), "its part file holds a CR")
         sampled.keep_from(rows, count)
         count += len(rows)
@@ -87,7 +90,7 @@ def _scan_part(result: Result, sampled: ClaimedRows) -> None:
 class ShuffleScan:
     """A map's rows must be sorted by (partition, key, number), and a combiner's stand in the order printed."""
 
-    def __init__(self, job: Job, result: Result, sampled: ClaimedRows, scratch: Path) -> None:
+    def __init__(self, storage: Storage, job: Job, result: Result, sampled: ClaimedRows, scratch: Path) -> None:
         rows, self._recipe, self._sampled = result.receipt.rows, job.recipe, sampled
         require(rows <= min(MAX_ROWS, sum(blob.size for blob in result.receipt.output)), "it claims too many rows")
         self.numbers = ScratchColumn(scratch)
@@ -97,7 +100,7 @@ class ShuffleScan:
             self._flags[stretch] = _SAMPLED
         for partition, segment in enumerate(result.segments()):
             self._last: tuple[bytes | None, int] = (None, 0)
-            for entries in in_larger_batches(read_entries(segment), CHUNK_BYTES):
+            for entries in in_larger_batches(read_entries(storage, segment), CHUNK_BYTES):
                 values, numbers = self._check_rows(entries)
                 if result.receipt.stage == "map":
                     self._check_sorted(entries, numbers, partition)

@@ -49,12 +49,13 @@ def check(
     policy = Policy(given["accountability"], given["tamper_rate"], replay_modes(given["replay"]))
     with Slice(Settings.from_environment(engine=given["engine"])) as amr:
         request = parse(
+            amr.storage,
             given["args"],
             files_base=str(Path.cwd()),
             data_base=amr.working_folder,
             default_system=amr.default_filesystem,
         )
-        forecasts = [_under(policy if given["audit"] else None, each) for each in check_job(request)]
+        forecasts = [_under(policy if given["audit"] else None, each) for each in check_job(amr.storage, request)]
     if as_json:
         fields = ("stage", "audit", "exact", "why", "units")
         stages = [{name: getattr(each, name) for name in fields} for each in forecasts]

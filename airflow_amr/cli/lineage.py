@@ -46,7 +46,7 @@ def _find(amr: Slice, subject: str, run_id: str | None) -> list["Step"]:
             raise UsageError(f"No job was submitted in run {run_id} of {subject}. Its latest run is {latest}.")
         url = real_url(amr.locate(subject, amr.working_folder))
         with storage_outages():
-            found = find_dataset(url)  # it may have been moved or copied there
+            found = find_dataset(amr.storage, url)  # it may have been moved or copied there
         dataset = datasets.get(db, found.digest) if found else datasets.current_at(db, url)
         if dataset and not run_id:
             return behind(db, dataset)

@@ -17,6 +17,7 @@ from airflow_amr.model.verdict import TRUST_WORDS, Differences
 from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.settings import Settings
 from airflow_amr.slice.slice import Slice
+from airflow_amr.storage.filesystems import LOCAL, Storage
 
 if TYPE_CHECKING:
     from airflow_amr.storage.signing import PublicKey
@@ -89,23 +90,24 @@ def _check_target(target: str, keys: list["PublicKey"], replay: Replay, amr: Sli
     from airflow_amr.storage import filesystems
 
     url = amr.locate(target, amr.working_folder) if amr else filesystems.resolve(target, str(Path.cwd()))
-    filesystem, path = filesystems.locate(url)
+    storage = amr.storage if amr else LOCAL
+    filesystem, path = storage.locate(url)
     if filesystem.isfile(path):
         folder, _, name = url.rpartition("/")
         if name.startswith("part-"):
             raise UsageError(f"{url} is one part of an output. Give its folder: amr verify {folder}")
-        return _check_evidence(url, keys, replay)
+        return _check_evidence(storage, url, keys, replay)
     if not filesystem.isdir(path):
         raise UsageError(f"There is no output folder or evidence file at {url}.")
     if replay is not None:
         raise UsageError("--replay is for evidence. An output does not hold its job's programs and input.")
-    return _check_output(url, keys, amr)
+    return _check_output(storage, url, keys, amr)
 
 
-def _check_output(url: str, keys: list["PublicKey"], amr: Slice | None) -> Iterator[str]:
+def _check_output(storage: Storage, url: str, keys: list["PublicKey"], amr: Slice | None) -> Iterator[str]:
     from airflow_amr.slice.verification import check_in_ledger, check_output
 
-    checked = check_output(url, keys)
+    checked = check_output(storage, url, keys)
     manifest, policy = checked.manifest, checked.manifest.policy
     yield f"{url} verifies: its {sum(part.rows for part in manifest.parts):,} lines match the signed manifest."
     yield f"Job {manifest.job.id} published it at {manifest.published}, to {manifest.output}."
@@ -123,15 +125,14 @@ def _check_output(url: str, keys: list["PublicKey"], amr: Slice | None) -> Itera
         yield "The ledger's chain still reaches the head that the manifest carries."
 
 
-def _check_evidence(url: str, keys: list["PublicKey"], replay: Replay) -> Iterator[str]:
+def _check_evidence(storage: Storage, url: str, keys: list["PublicKey"], replay: Replay) -> Iterator[str]:
     from airflow_amr.audit.evidence import CheckedEvidence
     from airflow_amr.replay.confine import can_confine
-    from airflow_amr.storage import filesystems
 
     replays = replay is not None
     if replays and not can_confine():
         raise UsageError("This system cannot confine the evidence's programs. Use --replay on Linux with Landlock.")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, filesystems.open_read(url) as stream:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, storage.open_read(url) as stream:
         evidence = CheckedEvidence(stream, keys, Path(scratch))
         if replay is not None:
             evidence.replay(replay)

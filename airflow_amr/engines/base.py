@@ -16,6 +16,8 @@ class Wave(Value):
     name: str = ""
     properties: dict[str, str] = {}
     """The request's Hadoop properties, such as queue and memory."""
+    on: str = ""
+    """The one worker that must run it. Such a wave has one order, which an earlier wave may have had too."""
     standby: "Wave | None" = None
     """The reduces that should follow these maps, as yet without segments. An engine may get ready for them."""
 
@@ -65,6 +67,9 @@ class Engine(Protocol):
 
     def poll(self, wave: Wave) -> WaveStatus:
         """Say, without blocking for long, what has ended."""
+
+    def keep_off(self, wave: Wave, workers: frozenset[str]) -> None:
+        """Start no more of a live wave's tasks on these workers. A task that one of them turns down ends as lost."""
 
     def kill(self, wave_id: str) -> None:
         """End the wave if it is live, whoever submitted it."""

@@ -13,6 +13,7 @@ from airflow_amr.model.errors import AmrError
 from airflow_amr.model.job import Order
 from airflow_amr.model.value import Value
 from airflow_amr.runtime.task import run_task
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.signing import SigningKey
 
 
@@ -22,8 +23,8 @@ class Assignment(Value):
     key: str
 
 
-def work(assignment: Assignment, scratch: Path) -> str:
-    return run_task(assignment.order, assignment.worker, scratch, SigningKey.from_pem(assignment.key))
+def work(assignment: Assignment, storage: Storage, scratch: Path) -> str:
+    return run_task(storage, assignment.order, assignment.worker, scratch, SigningKey.from_pem(assignment.key))
 
 
 class _Running(NamedTuple):
@@ -41,7 +42,9 @@ class EmbeddedEngine:
         self._queue: deque[tuple[Wave, Order]] = deque()
         self._running: dict[str, _Running] = {}
         self._ended: dict[str, list[Ended]] = {}
-        self._last_used: dict[str, float] = {}
+        self._avoided: dict[str, frozenset[str]] = {}
+        self._last_used: dict[tuple[str, str], float] = {}
+        """By job and worker, so that who gets a job's first tasks does not depend on earlier jobs."""
 
     def workers(self) -> None:
         return None
@@ -50,7 +53,7 @@ class EmbeddedEngine:
         return None
 
     def submit(self, wave: Wave) -> None:
-        self._ended[wave.id] = []
+        self._ended[wave.id], self._avoided[wave.id] = [], wave.avoid
         # A later wave is a rerun, and goes first so that a job that must fail does so early.
         self._queue.extendleft((wave, order) for order in reversed(wave.orders))
         self._advance()
@@ -62,6 +65,9 @@ class EmbeddedEngine:
         self._advance()
         ended = self._ended[wave.id]
         return WaveStatus(tuple(ended), len(ended) == len(wave.orders))
+
+    def keep_off(self, wave: Wave, workers: frozenset[str]) -> None:
+        self._avoided[wave.id] |= workers
 
     def kill(self, wave_id: str) -> None:
         self._queue = deque(entry for entry in self._queue if entry[0].id != wave_id)
@@ -79,14 +85,17 @@ class EmbeddedEngine:
                 except AmrError as error:
                     receipt, reason = None, str(error)
                 self._ended[wave_id].append(Ended(attempt, worker, receipt, reason, started, time.time()))
-        while self._queue and len(self._running) < self._slots:
+        while self._queue and len(self._running) < self._slots and self._queue[0][0].on not in self._running:
             wave, order = self._queue.popleft()
-            worker = self._free_worker(wave.avoid)
+            worker = wave.on or self._free_worker(order.job.id, self._avoided[wave.id])
             call = self._pool.start(f"{__name__}:work", Assignment(order, worker, self._key_of(worker).pem))
             self._running[worker] = _Running(wave.id, order.attempt, call, time.time())
-            self._last_used[worker] = time.monotonic()
+            self._last_used[order.job.id, worker] = time.monotonic()
 
-    def _free_worker(self, avoid: frozenset[str]) -> str:
-        allowed = (name for number in count() if (name := f"local-{number}") not in avoid)
-        free = [name for name in islice(allowed, self._slots) if name not in self._running]
-        return min(free, key=lambda name: self._last_used.get(name, 0))
+    def _free_worker(self, job_id: str, avoid: frozenset[str]) -> str:
+        free = [name for name in self._names(avoid) if name not in self._running]
+        return min(free, key=lambda name: self._last_used.get((job_id, name), 0))
+
+    def _names(self, avoid: frozenset[str]) -> list[str]:
+        """A slot whose name is avoided takes the next one."""
+        return list(islice((name for number in count() if (name := f"local-{number}") not in avoid), self._slots))

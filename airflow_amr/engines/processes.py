@@ -93,7 +93,7 @@ class ProcessPool:
         os.close(lock)
 
     def start(self, function: str, argument: Value) -> Call:
-        """Call `module:function` with the argument, decoded as its first parameter's type, and a scratch folder."""
+        """Call `module:function` with the argument, decoded as its first parameter's type, storage and a folder."""
         call = Call(self._process_for(function), self._release)
         with suppress(ConnectionError):  # the call's result will say that its process died
             request = Request(function, msgspec.Raw(msgspec.json.encode(argument)), self._storage)

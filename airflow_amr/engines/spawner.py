@@ -24,7 +24,7 @@ import msgspec
 from airflow_amr.engines.processes import Reply, Request
 from airflow_amr.model.errors import AmrError, OutageError
 from airflow_amr.runtime.memory import reuse_freed_memory
-from airflow_amr.storage import filesystems
+from airflow_amr.storage.filesystems import Storage
 
 
 def serve(control: socket.socket, scratch: Path) -> None:
@@ -74,23 +74,24 @@ def _answer_all(caller: Connection, scratch: Path) -> None:
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    spawners_group = os.getpgrp()
+    spawners_group, storage = os.getpgrp(), None
     while True:
         os.setpgid(0, 0)
-        reply = _answer(msgspec.json.decode(requests.get(), type=Request), scratch)
+        request = msgspec.json.decode(requests.get(), type=Request)
+        storage = storage or Storage(request.storage)  # a pool serves one slice, so its connections are kept
+        reply = _answer(request, storage, scratch)
         os.setpgid(0, spawners_group)
         _kill_group(os.getpid())  # whatever a program left running
         caller.send_bytes(msgspec.json.encode(reply))
         gc.collect()  # which closes its scratch files
 
 
-def _answer(request: Request, scratch: Path) -> Reply:
+def _answer(request: Request, storage: Storage, scratch: Path) -> Reply:
     try:
-        filesystems.configure(request.storage)
         module, _, name = request.function.partition(":")
         function = getattr(importlib.import_module(module), name)
         argument = msgspec.json.decode(request.argument, type=next(iter(typing.get_type_hints(function).values())))
-        reply = Reply(msgspec.Raw(msgspec.json.encode(function(argument, scratch))))
+        reply = Reply(msgspec.Raw(msgspec.json.encode(function(argument, storage, scratch))))
     except AmrError as error:
         reply = Reply(error=type(error).__name__, message=str(error))
     except (OSError, MemoryError) as error:

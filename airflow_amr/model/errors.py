@@ -21,6 +21,10 @@ class OutageError(AmrError):
     """Storage, the ledger or the cluster let us down. Nobody is blamed, and trying again may help."""
 
 
+class InternalError(AmrError):
+    """A bug in airflow-amr or in a format's package. Nobody is blamed, and trying again will not help."""
+
+
 class InputChangedError(AmrError):
     """An input file is no longer the one that was planned."""
 

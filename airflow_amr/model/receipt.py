@@ -22,7 +22,6 @@ class StageReceipt(Value):
     """The segments that tile the output file: one for each partition, or one for a part file."""
     spans: dict[Reading, Blob] = {}
     """For each reading, the file that storage/spans.py describes. Empty for one wide span."""
-    interpreter: str = ""
 
 
 class Result(Value):

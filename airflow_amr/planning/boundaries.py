@@ -7,22 +7,24 @@ from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import KeyRules, Recipe
 from airflow_amr.runtime.keys import sort_keys
 from airflow_amr.runtime.ordering import stable_order
-from airflow_amr.storage.filesystems import open_read
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.lines import binaries, running_total, take
 
 SAMPLE_PROPERTY = "mapreduce.totalorderpartitioner.path"
 MAX_SAMPLE_BYTES = 64 << 20
 
 
-def with_boundaries(recipe: Recipe, sample_url: str) -> Recipe:
-    return replace(recipe, keys=replace(recipe.keys, boundaries=_read(sample_url, recipe.keys, recipe.reducers)))
+def with_boundaries(storage: Storage, recipe: Recipe, sample_url: str) -> Recipe:
+    return replace(
+        recipe, keys=replace(recipe.keys, boundaries=_read(storage, sample_url, recipe.keys, recipe.reducers))
+    )
 
 
-def _read(url: str, rules: KeyRules, reducers: int) -> tuple[bytes, ...]:
+def _read(storage: Storage, url: str, rules: KeyRules, reducers: int) -> tuple[bytes, ...]:
     """Evenly spaced keys of a text file that has one on each line. With one fewer than the reducers, all of them."""
     advice = f"Set {SAMPLE_PROPERTY} to a text file with a sample of the keys, one on each line."
     try:
-        with open_read(url) as stream:
+        with storage.open_read(url) as stream:
             data = stream.read(MAX_SAMPLE_BYTES + 1)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise UsageError(f"TotalOrderPartitioner cannot read {url}. {advice}") from error

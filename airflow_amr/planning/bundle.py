@@ -17,7 +17,7 @@ from typing import IO, TypeAlias
 
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import OWN_PYTHON, Request, SideFile
-from airflow_amr.storage.filesystems import exists, is_local, list_names, locate, open_read
+from airflow_amr.storage.filesystems import Storage, is_local
 
 Member: TypeAlias = tuple[tarfile.TarInfo, IO[bytes] | None]
 
@@ -29,12 +29,12 @@ _SCRIPT_SUFFIXES = (".py", ".pl", ".rb", ".sh", ".awk", ".R", ".js", ".php")
 _SCRIPT_OPTIONS = ("-u", "-B", "-O", "-w", "-f")
 
 
-def write_bundle(request: Request, stream: IO[bytes]) -> None:
+def write_bundle(storage: Storage, request: Request, stream: IO[bytes]) -> None:
     """One tar whose top-level names are the working directory's. The same content always gives the same bytes."""
     with tarfile.open(fileobj=stream, mode="w|", format=tarfile.PAX_FORMAT) as bundle:
         for file in sorted(request.side_files, key=lambda file: file.link):
             try:
-                for member, content in _refusing_escapes(file, _members(file)):
+                for member, content in _refusing_escapes(file, _members(storage, file)):
                     if bundle.offset + member.size > MAX_BUNDLE_BYTES:
                         raise UsageError(
                             f"With {file.url}, the side files unpack to more than the limit of "
@@ -51,23 +51,25 @@ def write_bundle(request: Request, stream: IO[bytes]) -> None:
                 raise UsageError(f"Cannot read the side file {file.url}: {error}. Check its path.") from error
 
 
-def check_programs(request: Request, search_path: str | None) -> None:
+def check_programs(storage: Storage, request: Request, search_path: str | None) -> None:
     """Refuse a job whose programs cannot start. `search_path` is the workers' PATH, or None if that is unknown."""
     for file in request.side_files:
-        if file.content is None and not exists(file.url):
+        if file.content is None and not storage.exists(file.url):
             raise UsageError(f"The side file {file.url} does not exist. Check its path.")
     recipe = request.recipe
     search_path = search_path and recipe.variables.get("PATH", search_path)
     for stage in dict.fromkeys((*recipe.map_stages, recipe.last_stage)):
         argv = recipe.program(stage).argv
         if argv and argv[0] != OWN_PYTHON:
-            _check_command(f"The {stage} command", argv, request, search_path)
+            _check_command(storage, f"The {stage} command", argv, request, search_path)
 
 
-def _check_command(subject: str, argv: tuple[str, ...], request: Request, search_path: str | None) -> None:
+def _check_command(
+    storage: Storage, subject: str, argv: tuple[str, ...], request: Request, search_path: str | None
+) -> None:
     program = argv[0]
     if file := _shipped(program, request):
-        _check_shebang(file, program)
+        _check_shebang(storage, file, program)
     elif "/" in program.lstrip("/") and not program.startswith("/"):
         raise UsageError(_not_shipped(subject, program))
     elif search_path is not None and not shutil.which(program, path=search_path):
@@ -99,14 +101,14 @@ def _shipped(path: str, request: Request) -> SideFile | None:
     return next((file for file in request.side_files if file.link == link), None)
 
 
-def _check_shebang(file: SideFile, program: str) -> None:
+def _check_shebang(storage: Storage, file: SideFile, program: str) -> None:
     url = file.url + posixpath.normpath(program).removeprefix(file.link)
     if file.unpack or file.content is not None:
         return
-    filesystem, path = locate(url)
+    filesystem, path = storage.locate(url)
     if not filesystem.isfile(path):
         raise UsageError(f"The program {url} is not a file. Check its path.")
-    with open_read(url) as stream:
+    with storage.open_read(url) as stream:
         first_line = stream.read(256).partition(b"\n")[0]
     if first_line.startswith(b"#!") and b"\r" in first_line:
         raise UsageError(
@@ -121,29 +123,29 @@ def _check_shebang(file: SideFile, program: str) -> None:
         )
 
 
-def _members(file: SideFile) -> Iterator[Member]:
+def _members(storage: Storage, file: SideFile) -> Iterator[Member]:
     if file.content is not None:
         yield _entry(file.link, size=len(file.content)), io.BytesIO(file.content)
     elif file.unpack and file.url.lower().endswith(_ZIP_SUFFIXES + _TAR_SUFFIXES):
         yield _entry(file.link, tarfile.DIRTYPE), None
-        with open_read(file.url) as stream:
+        with storage.open_read(file.url) as stream:
             yield from (_zip_members if file.url.lower().endswith(_ZIP_SUFFIXES) else _tar_members)(file, stream)
     else:
-        yield from _tree_members(file.url, file.link)
+        yield from _tree_members(storage, file.url, file.link)
 
 
-def _tree_members(url: str, name: str) -> Iterator[Member]:
-    filesystem, path = locate(url)
+def _tree_members(storage: Storage, url: str, name: str) -> Iterator[Member]:
+    filesystem, path = storage.locate(url)
     if filesystem.isdir(path):
         yield _entry(name, tarfile.DIRTYPE), None
         # Bytecode changes without its source, and with every file's time at 0 it could be mistaken for current.
-        for child in list_names(url):
+        for child in storage.list_names(url):
             if child != "__pycache__":
-                yield from _tree_members(f"{url}/{child}", f"{name}/{child}")
+                yield from _tree_members(storage, f"{url}/{child}", f"{name}/{child}")
         return
     if is_local(url) and Path(url).exists() and not Path(url).is_file():
         raise UsageError(f"The side file {url} is a pipe or a device. Save its content in a file.")
-    with open_read(url) as stream:
+    with storage.open_read(url) as stream:
         size = stream.seek(0, io.SEEK_END)
         stream.seek(0)
         yield _entry(name, size=size), stream

@@ -27,7 +27,7 @@ from airflow_amr.planning.properties import (
 from airflow_amr.planning.side_files import side_files
 from airflow_amr.planning.stages import Stages
 from airflow_amr.planning.words import seems_a_pipeline, shell_words, without_launcher
-from airflow_amr.storage.filesystems import is_local
+from airflow_amr.storage.filesystems import LOCAL, Storage, is_local
 from airflow_amr.storage.formats import input_format, output_format
 from airflow_amr.storage.hadoop_site import parse_umask
 
@@ -43,6 +43,7 @@ _JAVA_PROPERTIES = (
 
 
 def parse(
+    storage: Storage,
     args: str | Sequence[str],
     *,
     files_base: str,
@@ -61,7 +62,7 @@ def parse(
     options = Options([*without_launcher(words), *function_options(functions or {})])
     credentials, warnings = Credentials(), list[str]()
     cmdenv = {name: credentials.conceal(name, value) for name, value in options.pairs("cmdenv").items()}
-    properties = read_properties(options, files_base, credentials, warnings)
+    properties = read_properties(storage, options, files_base, credentials, warnings)
     warnings += [*property_warnings(properties), *variable_warnings(options.pairs("cmdenv"))]
     warnings += [
         f"-{name} has no effect, because no Java runs in a task." for name in _WITHOUT_EFFECT if name in options
@@ -81,7 +82,7 @@ def parse(
     output = places.data_url(options.one("output") or "")
 
     parse_umask(properties.get(UMASK, "022").strip())  # or only a node would refuse it
-    files = side_files(options, properties, places)
+    files = side_files(storage, options, properties, places)
     stages = Stages(options, properties, {file.link for file in files}, credentials)
     _refuse_unsupported(options, properties, stages)
     if stages.reducers > MAX_REDUCERS:
@@ -114,10 +115,10 @@ def parse(
     name = properties.get("mapreduce.job.name", "")
     if recipe.keys.partitioner == "range":
         sample = places.data_url(properties.get(SAMPLE_PROPERTY, "_partition.lst"))
-        recipe = with_boundaries(recipe, sample)
+        recipe = with_boundaries(storage, recipe, sample)
     request = Request(recipe, inputs, output, name, files, dict(properties), tuple(warnings), dict(credentials))
     _refuse_unstorable(request)
-    return with_functions(request, functions or {}, files_base)
+    return with_functions(storage, request, functions or {}, files_base)
 
 
 def _refuse_unstorable(request: Request) -> None:
@@ -136,7 +137,7 @@ def _refuse_unsupported(options: Options, properties: Properties, stages: Stages
         f"{classes.refusal(place, value.partition(',')[0])} Remove it." for place, value in named.items() if value
     ]
     for step in (
-        lambda: input_format(stages.input_format()),
+        lambda: input_format(LOCAL, stages.input_format()),
         stages.mapper,
         stages.combiner,
         lambda: key_rules(options.one("partitioner"), properties, False, []),

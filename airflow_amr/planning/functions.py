@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import OWN_PYTHON, Program, Recipe, Request, SideFile
 from airflow_amr.runtime.functions.wiring import VERSION, Wiring, file_names, pass_through
-from airflow_amr.storage.filesystems import is_local
+from airflow_amr.storage.filesystems import Storage, is_local
 
 Function: TypeAlias = Callable[..., Any]
 Functions: TypeAlias = Mapping[str, Function]
@@ -28,7 +28,7 @@ def function_options(functions: Functions) -> list[str]:
     return [word for role in functions for word in (f"-{role}", f"{PREFIX}function")]
 
 
-def with_functions(request: Request, given: Functions, folder: str) -> Request:
+def with_functions(storage: Storage, request: Request, given: Functions, folder: str) -> Request:
     """Put in each function that is `given`, or that a command names as `py:module:function`, shipped or in `folder`."""
     recipe = request.recipe
     shipped = [file.url.rpartition("/")[0] for file in request.side_files if is_local(file.url)]
@@ -50,7 +50,7 @@ def with_functions(request: Request, given: Functions, folder: str) -> Request:
     files = list(request.side_files)
     for role, function in functions.items():
         name = _name(function)
-        wiring = _wiring(request, role, roles, functions)
+        wiring = _wiring(storage, request, role, roles, functions)
         _check_signature(function, f"The {role} {name}", wiring.batch)
         contents = msgspec.json.encode(wiring), snapshot(function, f"The {role} {name}")
         files += [SideFile("", link, content=content) for link, content in zip(file_names(role), contents, strict=True)]
@@ -65,7 +65,7 @@ def with_functions(request: Request, given: Functions, folder: str) -> Request:
     return replace(request, recipe=recipe, side_files=tuple(files), warnings=warnings)
 
 
-def _wiring(request: Request, role: str, roles: list[str], functions: Functions) -> Wiring:
+def _wiring(storage: Storage, request: Request, role: str, roles: list[str], functions: Functions) -> Wiring:
     recipe, place = request.recipe, roles.index(role)
     wiring = Wiring(
         VERSION,
@@ -78,7 +78,7 @@ def _wiring(request: Request, role: str, roles: list[str], functions: Functions)
     if role == roles[-1] and recipe.output_format.name == "parquet":
         wiring = replace(wiring, output="parquet", columns=_output_columns(recipe))
     if role == "mapper" and recipe.input_format.name == "parquet":
-        return replace(wiring, schemas=_input_schemas(request))
+        return replace(wiring, schemas=_input_schemas(storage, request))
     if role == "mapper":
         return replace(wiring, key_separator=os.fsencode(recipe.input_format.options.get("key_separator", "")))
     return wiring
@@ -91,13 +91,14 @@ def _output_columns(recipe: Recipe) -> tuple[str, ...]:
     return tuple(schema.names) if schema else ()
 
 
-def _input_schemas(request: Request) -> dict[str, bytes]:
+def _input_schemas(storage: Storage, request: Request) -> dict[str, bytes]:
     """Read now, because a confined replay may not reach the file."""
     from airflow_amr.planning.splits import plan_splits
     from airflow_amr.storage.formats.parquet import ParquetInput
 
     reader = ParquetInput(request.recipe.input_format.options)
-    urls = sorted({split.file.url for split in plan_splits(request)})
+    reader.storage = storage
+    urls = sorted({split.file.url for split in plan_splits(storage, request)})
     schemas = {url: reader.schema(url).serialize().to_pybytes() for url in urls}
     return {"": schemas[urls[0]]} if len(set(schemas.values())) == 1 else schemas
 

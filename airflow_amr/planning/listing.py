@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.storage.filesystems import is_local, locate
+from airflow_amr.storage.filesystems import LOCAL, Storage, is_local
 
 Entry: TypeAlias = tuple[str, Mapping[str, Any]]
 """A URL, and what its file system says about it."""
@@ -16,10 +16,10 @@ _WILDCARD = re.compile(r"[*?\[]")
 _INNER_BRACES = re.compile(r"(?<!\\)\{([^{}]*)\}")
 
 
-def list_files(pattern: str, *, recursive: bool, skip_folders: bool) -> Iterator[Entry]:
+def list_files(storage: Storage, pattern: str, *, recursive: bool, skip_folders: bool) -> Iterator[Entry]:
     """Each folder's files come in order of name. A path that exists is never read as a glob."""
-    matches = _existing(pattern) or [
-        entry for _, entry in sorted({e[0]: e for choice in _choices(pattern) for e in _match(choice)}.items())
+    matches = _existing(storage, pattern) or [
+        entry for _, entry in sorted({e[0]: e for choice in _choices(pattern) for e in _match(storage, choice)}.items())
     ]
     visible = [entry for entry in matches if not _is_hidden(entry[0])]
     if matches and not visible:
@@ -27,17 +27,17 @@ def list_files(pattern: str, *, recursive: bool, skip_folders: bool) -> Iterator
     if not visible:
         raise UsageError(f"The input {pattern} does not exist or matches no file. Check the path.")
     for url, info in visible:
-        yield from _files_in(url, recursive, skip_folders) if info["type"] == "directory" else [(url, info)]
+        yield from _files_in(storage, url, recursive, skip_folders) if info["type"] == "directory" else [(url, info)]
 
 
-def _files_in(folder: str, recursive: bool, skip_folders: bool) -> Iterator[Entry]:
-    for url, info in _children(folder):
+def _files_in(storage: Storage, folder: str, recursive: bool, skip_folders: bool) -> Iterator[Entry]:
+    for url, info in _children(storage, folder):
         if _is_hidden(url):
             continue
         if info["type"] != "directory":
             yield url, info
         elif recursive:
-            yield from _files_in(url, recursive, skip_folders)
+            yield from _files_in(storage, url, recursive, skip_folders)
         elif not skip_folders:
             raise UsageError(
                 f"The input {folder} holds the folder {_name(url)}. Name the files with a glob, "
@@ -54,26 +54,33 @@ def _choices(pattern: str) -> Iterator[str]:
         yield pattern
 
 
-def _match(pattern: str) -> list[Entry]:
+def _match(storage: Storage, pattern: str) -> list[Entry]:
     if not _WILDCARD.search(re.sub(r"\\.", "", pattern)):
-        return _existing(re.sub(r"\\(.)", r"\1", pattern))
+        return _existing(storage, re.sub(r"\\(.)", r"\1", pattern))
     parent, _, name = pattern.rpartition("/")
-    folders = [url for url, info in _existing(parent or "/") or _match(parent) if info["type"] == "directory"]
+    folders = [
+        url for url, info in _existing(storage, parent or "/") or _match(storage, parent) if info["type"] == "directory"
+    ]
     # fnmatch escapes with brackets, and negates only with `!`.
     name = re.sub(r"\\([*?\[])|\\(.)|\[\^", lambda found: f"[{found[1]}]" if found[1] else found[2] or "[!", name)
-    return [entry for folder in folders for entry in _children(folder) if fnmatch.fnmatchcase(_name(entry[0]), name)]
+    return [
+        entry
+        for folder in folders
+        for entry in _children(storage, folder)
+        if fnmatch.fnmatchcase(_name(entry[0]), name)
+    ]
 
 
-def _existing(url: str) -> list[Entry]:
-    filesystem, path = locate(url)
+def _existing(storage: Storage, url: str) -> list[Entry]:
+    filesystem, path = storage.locate(url)
     try:
         return [(url, _through_links(url, filesystem.info(path)))]
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
-def _children(folder: str) -> list[Entry]:
-    filesystem, path = locate(folder)
+def _children(storage: Storage, folder: str) -> list[Entry]:
+    filesystem, path = storage.locate(folder)
     filesystem.invalidate_cache(path)
     found = {f"{folder.rstrip('/')}/{_name(info['name'])}": info for info in filesystem.ls(path, detail=True)}
     return [(url, _through_links(url, found[url])) for url in sorted(found)]
@@ -81,7 +88,7 @@ def _children(folder: str) -> list[Entry]:
 
 def _through_links(url: str, info: Mapping[str, Any]) -> Mapping[str, Any]:
     if is_local(url) and info.get("islink") and Path(url).exists():
-        return dict(locate(url)[0].info(str(Path(url).resolve())))
+        return dict(LOCAL.locate(url)[0].info(str(Path(url).resolve())))
     return info
 
 

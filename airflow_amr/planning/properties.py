@@ -10,7 +10,7 @@ from airflow_amr.model.recipe import PLACEHOLDER_START
 from airflow_amr.planning.credentials import Credentials, is_hadoops_credential, refuse_in_url
 from airflow_amr.planning.options import Options
 from airflow_amr.planning.property_names import KNOWN_NAMES, OLD_NAMES
-from airflow_amr.storage.filesystems import open_read, resolve
+from airflow_amr.storage.filesystems import Storage, resolve
 
 _MISSPELLING_LIKENESS = 0.9
 # Linux refuses to start a program with a longer variable.
@@ -37,8 +37,10 @@ class Properties(dict[str, str]):
         return text
 
 
-def read_properties(options: Options, files_base: str, credentials: Credentials, warnings: list[str]) -> Properties:
-    layers = [_read_conf(resolve(refuse_in_url(path), files_base)) for path in options.all("conf")]
+def read_properties(
+    storage: Storage, options: Options, files_base: str, credentials: Credentials, warnings: list[str]
+) -> Properties:
+    layers = [_read_conf(storage, resolve(refuse_in_url(path), files_base)) for path in options.all("conf")]
     layers += [options.pairs("D"), options.pairs("jobconf")]
     given = {OLD_NAMES.get(name.strip(), name.strip()): value for layer in layers for name, value in layer.items()}
     for name in list(filter(is_hadoops_credential, given)):
@@ -54,9 +56,9 @@ def _expanded(text: str, properties: Mapping[str, str]) -> str:
     return re.sub(r"\$\{([^}$ ]+)\}", lambda name: properties.get(OLD_NAMES.get(name[1], name[1]), name[0]), text)
 
 
-def _read_conf(url: str) -> dict[str, str]:
+def _read_conf(storage: Storage, url: str) -> dict[str, str]:
     try:
-        with open_read(url) as stream:
+        with storage.open_read(url) as stream:
             entries = ElementTree.parse(stream).iter("property")
     except (OSError, ElementTree.ParseError) as error:
         raise UsageError(f"Cannot read -conf {url}: {error}. Name a Hadoop configuration file in XML.") from error

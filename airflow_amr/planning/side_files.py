@@ -9,11 +9,13 @@ from airflow_amr.model.recipe import SideFile
 from airflow_amr.planning.options import Options
 from airflow_amr.planning.places import Places
 from airflow_amr.planning.properties import Properties
-from airflow_amr.storage.filesystems import exists, is_local
+from airflow_amr.storage.filesystems import Storage, is_local
 
 
-def side_files(options: Options, properties: Properties, places: Places) -> tuple[SideFile, ...]:
-    found = [SideFile(url, base_name(url)) for path in options.all("file") for url in _expand(path, places.file_url)]
+def side_files(storage: Storage, options: Options, properties: Properties, places: Places) -> tuple[SideFile, ...]:
+    found = [
+        SideFile(url, base_name(url)) for path in options.all("file") for url in _expand(storage, path, places.file_url)
+    ]
     for lists, url_of, unpack in (
         (options.all("files"), places.file_url, False),
         (options.all("archives"), places.file_url, True),
@@ -22,7 +24,7 @@ def side_files(options: Options, properties: Properties, places: Places) -> tupl
     ):
         for entry in filter(None, map(str.strip, ",".join(lists).split(","))):
             path, _, link = entry.partition("#")
-            found += [SideFile(url, link or base_name(url), unpack) for url in _expand(path, url_of)]
+            found += [SideFile(url, link or base_name(url), unpack) for url in _expand(storage, path, url_of)]
 
     by_link: dict[str, SideFile] = {}
     for file in found:
@@ -37,12 +39,12 @@ def base_name(path: str) -> str:
     return path.rstrip("/").rpartition("/")[2]
 
 
-def _expand(path: str, url_of: Callable[[str], str]) -> Iterator[str]:
+def _expand(storage: Storage, path: str, url_of: Callable[[str], str]) -> Iterator[str]:
     """Hadoop reads a side file's name as a URI, and a shell would have expanded its wildcards."""
     url = url_of(path)
-    if "%" in path and not exists(url):
+    if "%" in path and not storage.exists(url):
         url = url_of(unquote(path))
-    if is_local(url) and glob.has_magic(path) and not exists(url):
+    if is_local(url) and glob.has_magic(path) and not storage.exists(url):
         yield from sorted(glob.glob(url)) or [url]  # noqa: PTH207
     else:
         yield url

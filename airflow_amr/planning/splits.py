@@ -7,7 +7,7 @@ from airflow_amr.model.job import InputFile, Split
 from airflow_amr.model.recipe import Request
 from airflow_amr.planning.listing import Entry, list_files
 from airflow_amr.planning.properties import Properties
-from airflow_amr.storage.filesystems import is_local, stamp
+from airflow_amr.storage.filesystems import Storage, is_local, stamp
 from airflow_amr.storage.formats import input_format
 
 DEFAULT_BLOCK_BYTES = 32 << 20
@@ -16,12 +16,12 @@ _INPUT = "mapreduce.input.fileinputformat."
 _REMOTE_READERS = 16
 
 
-def plan_splits(request: Request) -> list[Split]:
+def plan_splits(storage: Storage, request: Request) -> list[Split]:
     """One split for each map task, in task order: longest first, and then as listed."""
     properties = Properties(request.properties)
-    reader = input_format(request.recipe.input_format)
+    reader = input_format(storage, request.recipe.input_format)
     try:
-        entries = _list_inputs(request, properties)
+        entries = _list_inputs(storage, request, properties)
         maps = max(properties.number("mapreduce.job.maps", 2), 1)
         _refuse_too_many(maps)
         share = sum(info["size"] for _, info in entries) // maps
@@ -42,13 +42,13 @@ def plan_splits(request: Request) -> list[Split]:
     return sorted(splits, key=lambda split: -split.length)
 
 
-def _list_inputs(request: Request, properties: Properties) -> list[Entry]:
+def _list_inputs(storage: Storage, request: Request, properties: Properties) -> list[Entry]:
     recursive = properties.flag(_INPUT + "input.dir.recursive", False)
     skip_folders = properties.flag(_INPUT + "input.dir.nonrecursive.ignore.subdirs", False)
     entries = [
         entry
         for pattern in request.inputs
-        for entry in list_files(pattern, recursive=recursive, skip_folders=skip_folders)
+        for entry in list_files(storage, pattern, recursive=recursive, skip_folders=skip_folders)
     ]
     for url, info in entries:
         if info["type"] != "file":

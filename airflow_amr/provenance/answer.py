@@ -194,7 +194,7 @@ class Trace:
         )
         try:
             if file.side == "input":
-                check_unchanged(file.job.inputs[file.number].file)
+                check_unchanged(file.job.storage, file.job.inputs[file.number].file)
         except InputChangedError:
             self.note(Note("changed", message))
         try:

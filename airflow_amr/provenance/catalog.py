@@ -8,6 +8,7 @@ from airflow_amr.model.job import InputFile
 from airflow_amr.provenance.answer import File, JobInfo
 from airflow_amr.provenance.published import PublishedJob
 from airflow_amr.storage.datasets import find_dataset, read_dataset
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.links import real_url
 
 if TYPE_CHECKING:
@@ -18,15 +19,15 @@ if TYPE_CHECKING:
 class Catalog:
     """It remembers what it has found, so it serves one question."""
 
-    def __init__(self, ledger: Callable[[], "Ledger"]) -> None:
-        self._ledger = ledger
+    def __init__(self, storage: Storage, ledger: Callable[[], "Ledger"]) -> None:
+        self.storage, self._ledger = storage, ledger
         self._by_digest: dict[str, PublishedJob | None] = {}
         self.at = cache(self._at)
 
     def _at(self, output: str) -> PublishedJob | None:
-        dataset = find_dataset(output)
+        dataset = find_dataset(self.storage, output)
         if dataset and not self._by_digest.get(dataset.digest):
-            self._by_digest[dataset.digest] = PublishedJob(dataset)
+            self._by_digest[dataset.digest] = PublishedJob(self.storage, dataset)
         return dataset and self._by_digest[dataset.digest]
 
     def holding(self, url: str) -> tuple[PublishedJob, int] | None:
@@ -63,9 +64,11 @@ class Catalog:
 
     def open(self, record: "DatasetRecord") -> PublishedJob | None:
         if not self._by_digest.get(record.digest):
-            dataset = read_dataset(record.metadata_folder) if record.metadata_folder else None
+            dataset = read_dataset(self.storage, record.metadata_folder) if record.metadata_folder else None
             if dataset and dataset.digest == record.digest:
-                self._by_digest[record.digest] = PublishedJob(dataset, replaced=record.replaced is not None)
+                self._by_digest[record.digest] = PublishedJob(
+                    self.storage, dataset, replaced=record.replaced is not None
+                )
         return self._by_digest.get(record.digest)
 
     def readers(self, dataset: str = "", url: str = "") -> list["DatasetRecord"]:

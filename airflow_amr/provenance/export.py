@@ -8,7 +8,7 @@ from pathlib import Path
 from airflow_amr.model.errors import UsageError
 from airflow_amr.provenance.answer import File, Hit, Trace
 from airflow_amr.provenance.runs import Reach
-from airflow_amr.storage.filesystems import split_origin
+from airflow_amr.storage.filesystems import LOCAL, split_origin
 from airflow_amr.storage.formats import input_format
 from airflow_amr.storage.formats.codecs import codec_of
 from airflow_amr.storage.formats.text import TextInput
@@ -41,7 +41,7 @@ def export(answer: Trace, folder: str | os.PathLike[str]) -> list[Path]:
 
 
 def _as_text(file: File, name: str) -> str:
-    if not isinstance(input_format(file.paged.format), TextInput):
+    if not isinstance(input_format(LOCAL, file.paged.format), TextInput):
         return f"{name}.txt"
     codec = codec_of(name)
     return name.removesuffix(codec.suffix) if codec else name

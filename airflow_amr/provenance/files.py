@@ -13,6 +13,7 @@ from airflow_amr.model.recipe import Format
 from airflow_amr.provenance.capture import PAGE_BYTES, page_digest
 from airflow_amr.provenance.runs import Runs
 from airflow_amr.provenance.trails import Trail
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.formats import Records, input_format
 from airflow_amr.storage.formats.base import BATCH_BYTES
 from airflow_amr.storage.formats.codecs import codec_of
@@ -36,11 +37,11 @@ class Found(NamedTuple):
 
 
 class PagedFile:
-    def __init__(self, url: str, format: Format, sections: Sequence[Section]) -> None:
+    def __init__(self, storage: Storage, url: str, format: Format, sections: Sequence[Section]) -> None:
         self.url, self.format, self._sections = url, format, sections
         self.edges = running_total(np.array([section.records for section in sections], np.int64))
         """The number of each section's first record, then the number of records."""
-        self._reader = input_format(format)
+        self._reader = input_format(storage, format)
 
     def __len__(self) -> int:
         return int(self.edges[-1])

@@ -10,6 +10,7 @@ from airflow_amr.model.verdict import StageFinding
 from airflow_amr.provenance.files import PagedFile, Section
 from airflow_amr.provenance.trails import Trail, open_trail
 from airflow_amr.storage.datasets import Dataset
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.formats import output_format
 from airflow_amr.storage.links import real_url
 
@@ -25,7 +26,7 @@ class TaskStage:
     @cached_property
     def trail(self) -> Trail:
         assert self.finding.trail
-        return open_trail(self.job.dataset.provenance, self.finding.trail)
+        return open_trail(self.job.storage, self.job.dataset.provenance, self.finding.trail)
 
     @cached_property
     def rows(self) -> int:
@@ -49,7 +50,8 @@ class Input(NamedTuple):
 
 
 class PublishedJob:
-    def __init__(self, dataset: Dataset, *, replaced: bool = False) -> None:
+    def __init__(self, storage: Storage, dataset: Dataset, *, replaced: bool = False) -> None:
+        self.storage = storage
         self.dataset, self.manifest, self.replaced = dataset, dataset.manifest, replaced
         self.id, self.audited = self.manifest.job.id, self.manifest.policy is not None
         self.output = self.manifest.output if replaced else dataset.metadata.removesuffix(f"/{METADATA_FOLDER}")
@@ -77,8 +79,8 @@ class PublishedJob:
             assert part.pages
             file = InputFile(f"{self.output}/{part.name}", part.blob.size, part.modified, self.dataset.digest)
             whole = Split(file, 0, max(file.size, part.rows))  # whether its ids count bytes or rows
-            pages = partial(open_trail, self.dataset.provenance, part.pages)
-            parts.append(PagedFile(file.url, reader, [Section(whole, part.rows, pages)]))
+            pages = partial(open_trail, self.storage, self.dataset.provenance, part.pages)
+            parts.append(PagedFile(self.storage, file.url, reader, [Section(whole, part.rows, pages)]))
         return parts
 
     @cached_property
@@ -93,7 +95,9 @@ class PublishedJob:
             splits = sorted(readers[file], key=lambda split: split.start)
             maps = [readers[file][split] for split in splits]
             sections = [_section(split, self.maps[each[0]][0]) for split, each in zip(splits, maps, strict=True)]
-            inputs.append(Input(file, PagedFile(file.url, self.manifest.job.recipe.input_format, sections), maps))
+            inputs.append(
+                Input(file, PagedFile(self.storage, file.url, self.manifest.job.recipe.input_format, sections), maps)
+            )
         return inputs
 
     @cached_property

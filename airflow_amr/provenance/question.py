@@ -13,7 +13,6 @@ from airflow_amr.provenance.published import PublishedJob
 from airflow_amr.provenance.runs import Reach, Runs
 from airflow_amr.provenance.walk import Allow, Walk
 from airflow_amr.runtime.inputs import check_unchanged
-from airflow_amr.storage import filesystems
 from airflow_amr.storage.links import real_url
 
 
@@ -51,7 +50,7 @@ class Question:
                 self._ask_of_part(walk, File(job, "output", part))
         elif not walk.backward:
             self._ask_of_readers(walk, url, job.dataset.digest if job else "")
-        elif filesystems.exists(url):
+        elif catalog.storage.exists(url):
             raise UsageError(
                 f"{url} is not a part of a published output, so it has no provenance. "
                 "To find what its lines fed, trace it forward (--forward)."
@@ -73,7 +72,7 @@ class Question:
             )
         for file in readers:
             try:
-                check_unchanged(file.job.inputs[file.number].file)
+                check_unchanged(file.job.storage, file.job.inputs[file.number].file)
                 numbers = self._chosen(walk, file)
             except InputChangedError:
                 numbers = self._chosen_if_still_there(walk, file)

@@ -29,7 +29,7 @@ class Refiner:
 
     def spans(self, stage: TaskStage, direction: Direction, reach: Reach) -> Spans | None:
         self._visited.add(stage)
-        spans, obstacle = Spans.load(stage.refinement), self._obstacle(stage)
+        spans, obstacle = Spans.load(stage.job.storage, stage.refinement), self._obstacle(stage)
         if not spans and obstacle:
             self.why_wide[stage] = obstacle
             return None
@@ -111,6 +111,6 @@ class Refiner:
 
     def _save(self, stage: TaskStage, spans: Spans) -> None:
         try:
-            spans.save(stage.refinement)
+            spans.save(stage.job.storage, stage.refinement)
         except OSError as error:
             log.warning("The refinement is not saved, so the next trace will repeat it: %s", error)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from airflow_amr.provenance.runs import NOTHING, Reach, Runs
 from airflow_amr.provenance.trails import HeldFile
-from airflow_amr.storage import filesystems
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.lines import Ints
 from airflow_amr.storage.packed import pack
 
@@ -135,20 +135,20 @@ class Spans:
         chosen[spans] = True
         return np.flatnonzero(chosen[self.owner])
 
-    def save(self, url: str) -> None:
+    def save(self, storage: Storage, url: str) -> None:
         """Each saved state is true by itself and appears whole, so of two traces at once either may win."""
         folder = url.rpartition("/")[0]
         data = b"".join(pack({field.name: [np.atleast_1d(getattr(self, field.name))] for field in fields(self)}))
         draft = f"{folder}/.{secrets.token_hex(8)}"
-        filesystems.make_folder(folder)
-        with filesystems.open_write(draft) as stream:
+        storage.make_folder(folder)
+        with storage.open_write(draft) as stream:
             stream.write(_HEADER + blake3(data).digest() + data)
-        filesystems.rename(draft, url)
+        storage.rename(draft, url)
 
     @classmethod
-    def load(cls, url: str) -> "Spans | None":
+    def load(cls, storage: Storage, url: str) -> "Spans | None":
         """None too for a file that is damaged or of another version, since replays can make it again."""
-        with suppress(FileNotFoundError, NotADirectoryError, PermissionError), filesystems.open_read(url) as stream:
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError), storage.open_read(url) as stream:
             header, digest, data = stream.read(len(_HEADER)), stream.read(32), stream.read()
             if header == _HEADER and digest == blake3(data).digest():
                 columns = HeldFile(url, data).columns

@@ -28,6 +28,7 @@ from airflow_amr.runtime.workspace import unpack_bundle
 from airflow_amr.storage.blobs import CHUNK_BYTES, blob_of, file_chunks, read_small
 from airflow_amr.storage.columns import run_starts, runs_of
 from airflow_amr.storage.entries import numbers_of, read_entries
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.formats import input_format
 from airflow_amr.storage.lines import Ints, Lines, binaries, bytes_of, join, offsets_of, running_total, scalar, take
 from airflow_amr.storage.signing import unseal
@@ -39,20 +40,22 @@ class Specimen:
     def __init__(self, stage: TaskStage, scratch: Path, deadline: float) -> None:
         """Everything is checked against its digest. Raises an AmrError that says what is missing."""
         job, task, name = stage.job, stage.attempt.task, stage.finding.stage
-        results = _results(job)
+        self._storage, results = job.storage, _results(job)
         segments = (
             [] if stage.attempt.split else [_partition(results[each[0].attempt.task][-1], task) for each in job.maps]
         )
-        plain = replace(_with_variables(job.manifest), capture=False)
+        plain = replace(_with_variables(self._storage, job.manifest), capture=False)
         self._order = Order(plain, task, stage.attempt.number, stage.attempt.split, tuple(segments))
         self._stage, self._scratch, self._deadline = name, scratch, deadline
-        self._files = unpack_bundle(segments_in(job.manifest.audit_folder, (plain.bundle,))[0], scratch / "bundles")
+        self._files = unpack_bundle(
+            self._storage, segments_in(job.manifest.audit_folder, (plain.bundle,))[0], scratch / "bundles"
+        )
         result = next(each for each in results[task] if each.receipt.stage == name)
         self._size = sum(blob.size for blob in result.receipt.output)
         if self._size > MAX_OUTPUT_BYTES:
             raise UsageError(f"a task printed more than {MAX_OUTPUT_BYTES >> 30} GiB, which is too much to refine")
         self._shelve(self._read_split(result) if name == "map" else self._read_groups(results[task][0]))
-        self.rows = _shuffled_rows(result) if plain.shuffles(name) else self._part_rows(stage, result)
+        self.rows = _shuffled_rows(self._storage, result) if plain.shuffles(name) else self._part_rows(stage, result)
         """In the order printed."""
 
     def replay(self, units: Ints) -> Lines:
@@ -86,7 +89,7 @@ class Specimen:
 
     def _read_split(self, result: Result) -> Iterator[Feed]:
         """By content, so that an input which has only been touched or copied back will do."""
-        split, reader = self._order.split, input_format(self._order.job.recipe.input_format)
+        split, reader = self._order.split, input_format(self._storage, self._order.job.recipe.input_format)
         assert split
         digest, count = blake3(), 0
         with suppress(FileNotFoundError, UsageError):
@@ -98,7 +101,7 @@ class Specimen:
             raise InputChangedError(f"{split.file.url} has changed or gone")
 
     def _read_groups(self, mapped: Result) -> Iterator[Feed]:
-        for batches in stage_input(self._order, self._stage, mapped, self._scratch).streams():
+        for batches in stage_input(self._storage, self._order, self._stage, mapped, self._scratch).streams():
             yield from (batch.feed() for batch in batches)
 
     def _part_rows(self, stage: TaskStage, result: Result) -> Lines:
@@ -112,10 +115,10 @@ class Specimen:
         return rows
 
 
-def _with_variables(manifest: Manifest) -> Job:
+def _with_variables(storage: Storage, manifest: Manifest) -> Job:
     url = f"{manifest.audit_folder}/{JOB_NAME}"
     try:
-        return msgspec.json.decode(b"".join(file_chunks(url)), type=Job)
+        return msgspec.json.decode(b"".join(file_chunks(storage, url)), type=Job)
     except FileNotFoundError:
         raise DamagedError(f"{url} is missing", url) from None
 
@@ -124,7 +127,7 @@ def _with_variables(manifest: Manifest) -> Job:
 def _results(job: PublishedJob) -> dict[str, list[Result]]:
     """Each task's stages' files, from the receipts that were published with the output."""
     statements, by_attempt = job.manifest.statements, {}
-    envelopes = read_small(f"{job.dataset.metadata}/{STATEMENTS_NAME}", statements.digest, statements.size)
+    envelopes = read_small(job.storage, f"{job.dataset.metadata}/{STATEMENTS_NAME}", statements.digest, statements.size)
     for envelope in envelopes.splitlines():
         with suppress(MalformedError):  # a verdict
             receipt = unseal(envelope, Receipt, None)
@@ -137,10 +140,10 @@ def _partition(mapped: Result, reduce_task: str) -> Segment:
     return mapped.segments()[task_index(reduce_task)]
 
 
-def _shuffled_rows(result: Result) -> Lines:
+def _shuffled_rows(storage: Storage, result: Result) -> Lines:
     rows, places, count = [], np.empty(result.receipt.rows, np.int64), 0
     for segment in result.segments():
-        for entries in list(read_entries(segment)):  # nothing in it is used until its digest has been checked
+        for entries in list(read_entries(storage, segment)):  # nothing in it is used until its digest has been checked
             rows.append(entry_rows(entries))
             places[numbers_of(entries)] = np.arange(count, count + len(rows[-1]))
             count += len(rows[-1])

@@ -7,8 +7,9 @@ import numpy as np
 from airflow_amr.model.errors import DamagedError
 from airflow_amr.model.value import Blob, digest_of
 from airflow_amr.provenance.runs import Runs
-from airflow_amr.storage import columns, filesystems
+from airflow_amr.storage import columns
 from airflow_amr.storage.columns import Column, runs_of
+from airflow_amr.storage.filesystems import LOCAL, Storage
 from airflow_amr.storage.lines import Ints, running_total
 from airflow_amr.storage.packed import PackedFile
 
@@ -21,18 +22,18 @@ class HeldFile(PackedFile):
 
     def __init__(self, url: str, data: bytes) -> None:
         self._data = data
-        super().__init__(url, len(data))
+        super().__init__(LOCAL, url, len(data))
 
     def read(self, offset: int, size: int) -> bytes:
         return self._data[offset : offset + size]
 
 
-def open_trail(folder: str, blob: Blob) -> Trail:
+def open_trail(storage: Storage, folder: str, blob: Blob) -> Trail:
     url = f"{folder}/{blob.digest}"
     try:
         if blob.size > _READ_WHOLE_BYTES:
-            return PackedFile(url, blob.size).columns
-        with filesystems.open_read(url) as stream:
+            return PackedFile(storage, url, blob.size).columns
+        with storage.open_read(url) as stream:
             data = stream.read(blob.size)
     except FileNotFoundError:
         raise DamagedError(f"{url} is missing", url) from None

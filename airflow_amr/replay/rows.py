@@ -13,6 +13,7 @@ from airflow_amr.model.value import Stage
 from airflow_amr.runtime.pairs import Pairs, as_part_lines, split_pairs
 from airflow_amr.storage.blobs import segment_chunks
 from airflow_amr.storage.entries import render
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.lines import Lines, bytes_of, join, split_at_lf, whole_lines
 
 KEY_END = b"\r"
@@ -33,9 +34,9 @@ def entry_rows(entries: pa.RecordBatch) -> Lines:
     return split_at_lf(bytes_of(render(entries, KEY_END)))
 
 
-def part_rows(segment: Segment) -> Iterator[Lines]:
+def part_rows(storage: Storage, segment: Segment) -> Iterator[Lines]:
     try:
-        for data in whole_lines(segment_chunks(segment), "a part file"):
+        for data in whole_lines(segment_chunks(storage, segment), "a part file"):
             if not data.endswith(b"\n"):
                 raise MalformedError("a part file has a line that does not end in LF")
             yield split_at_lf(data)

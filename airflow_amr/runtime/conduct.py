@@ -8,12 +8,13 @@ from airflow_amr.model.value import Stage
 from airflow_amr.runtime.inputs import StageInput
 from airflow_amr.runtime.program import ProgramRun
 from airflow_amr.runtime.stage import run_stage
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.signing import SigningKey, seal
 
 
 class Conduct:
-    def __init__(self, order: Order, worker: str, scratch: Path) -> None:
-        self.order, self.worker, self.scratch = order, worker, scratch
+    def __init__(self, storage: Storage, order: Order, worker: str, scratch: Path) -> None:
+        self.storage, self.order, self.worker, self.scratch = storage, order, worker, scratch
 
     def run_stage(self, stage: Stage, run: ProgramRun, source: StageInput, folder: Path) -> Result:
         return run_stage(self.order.job, stage, run, source, folder, self.scratch)

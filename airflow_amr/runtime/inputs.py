@@ -19,6 +19,7 @@ from airflow_amr.runtime.merge import Run, merge, with_order
 from airflow_amr.runtime.ordering import differs_from_previous
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.entries import read_entries, render, rows_of
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.formats import Records, input_format
 from airflow_amr.storage.lines import (
     Binaries,
@@ -81,8 +82,8 @@ class StageInput(Protocol):
 
 
 class SplitInput:
-    def __init__(self, recipe: Recipe, split: Split) -> None:
-        self._format, self._split = input_format(recipe.input_format), split
+    def __init__(self, storage: Storage, recipe: Recipe, split: Split) -> None:
+        self._format, self._split = input_format(storage, recipe.input_format), split
         self.digest = ""
 
     def streams(self) -> Iterator[Iterator[Batch]]:
@@ -90,12 +91,12 @@ class SplitInput:
 
     def _batches(self) -> Iterator[Batch]:
         digest, count = blake3(), 0
-        check_unchanged(self._split.file)
+        check_unchanged(self._format.storage, self._split.file)
         for records in self._format.read(self._split):
             digest.update(bytes_of(records.lines))
             yield RecordBatch(np.arange(count, count + len(records.ids)), records, self._format.line_counts)
             count += len(records.ids)
-        check_unchanged(self._split.file)
+        check_unchanged(self._format.storage, self._split.file)
         self.digest = digest.hexdigest()
 
     def describe(self, line: int | None, byte: int) -> str:
@@ -109,8 +110,8 @@ class SplitInput:
         return f"{url}, at the end of the split that begins at offset {self._split.start}"
 
 
-def check_unchanged(file: InputFile) -> None:
-    filesystem, path = filesystems.locate(file.url)
+def check_unchanged(storage: Storage, file: InputFile) -> None:
+    filesystem, path = storage.locate(file.url)
     try:
         filesystem.invalidate_cache()
         info = filesystem.info(path)
@@ -121,8 +122,11 @@ def check_unchanged(file: InputFile) -> None:
 
 
 class GroupInput:
-    def __init__(self, recipe: Recipe, stage: Stage, streams: Sequence[Sequence[Segment]], scratch: Path) -> None:
+    def __init__(
+        self, storage: Storage, recipe: Recipe, stage: Stage, streams: Sequence[Sequence[Segment]], scratch: Path
+    ) -> None:
         self._recipe, self._stage, self._streams, self._scratch = recipe, stage, streams, scratch
+        self._storage = storage
         self.digest = segments_digest([segment for stream in streams for segment in stream])
 
     def streams(self) -> Iterator[Iterator[Batch]]:
@@ -140,7 +144,7 @@ class GroupInput:
 
     def _run(self, segment: Segment, origin: int) -> Iterator[pa.RecordBatch]:
         combined = self._stage == "reduce" and self._recipe.combiner is not None
-        for batch in with_order(read_entries(segment), self._recipe.keys, may_descend=combined):
+        for batch in with_order(read_entries(self._storage, segment), self._recipe.keys, may_descend=combined):
             yield batch.drop_columns("numbers").append_column("origin", to_arrow(np.full(len(batch), origin, np.int32)))
 
     def describe(self, line: int | None, byte: int) -> str:
@@ -152,12 +156,12 @@ def segments_digest(segments: Sequence[Segment]) -> str:
     return value_digest([segment.blob for segment in segments])
 
 
-def stage_input(order: Order, stage: Stage, mapped: Result | None, scratch: Path) -> StageInput:
+def stage_input(storage: Storage, order: Order, stage: Stage, mapped: Result | None, scratch: Path) -> StageInput:
     """What the stage has to read. A combiner reads `mapped`, its own task's map output."""
     recipe = order.job.recipe
     if stage == "reduce":
-        return GroupInput(recipe, stage, [order.segments], scratch)
+        return GroupInput(storage, recipe, stage, [order.segments], scratch)
     if stage == "combine" and mapped:
-        return GroupInput(recipe, stage, [[segment] for segment in mapped.segments()], scratch)
+        return GroupInput(storage, recipe, stage, [[segment] for segment in mapped.segments()], scratch)
     assert order.split
-    return SplitInput(recipe, order.split)
+    return SplitInput(storage, recipe, order.split)

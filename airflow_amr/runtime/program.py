@@ -16,6 +16,7 @@ from airflow_amr.runtime.spans import SpanBuilder
 from airflow_amr.runtime.workspace import Workspace
 from airflow_amr.storage.blobs import blob_of, file_chunks
 from airflow_amr.storage.columns import ScratchColumn, run_starts
+from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.lines import Bytes, Lines, bytes_of, cut_lines, offsets_of, running_total, whole_lines
 
 _HADOOP_BUFFER_BYTES, _HADOOP_PIPE_BYTES = 128 << 10, 64 << 10
@@ -124,7 +125,9 @@ class ProgramRun:
             raise ProgramError(self._explain(error, process, describe)) from None
         if self._stage == "reduce" and not self._fed:
             self._reporter.forget_counters()
-        self.interpreter = interpreter_version(marks) if marks.exists() else blob_of(file_chunks(launch.argv[0])).digest
+        self.interpreter = (
+            interpreter_version(marks) if marks.exists() else blob_of(file_chunks(LOCAL, launch.argv[0])).digest
+        )
 
     def _check_exit(self, process: Process) -> None:
         code = process.exit_code

@@ -24,6 +24,7 @@ from airflow_amr.runtime.pairs import Pairs, split_if_one_value, split_pairs
 from airflow_amr.storage.blobs import write_segments
 from airflow_amr.storage.columns import run_starts
 from airflow_amr.storage.entries import MAX_ROWS, coalesce, encode, entries, read_entries
+from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.lines import Binaries, Ints, Lines, bytes_of, repeated_value, take, to_numpy
 
 _HELD_SHARE = 0.6  # of the sort's memory; the rest is for the merge
@@ -96,7 +97,7 @@ class Sorter:
 
     def _merged(self, partition: int, spills: list[tuple[Segment, ...]]) -> Iterator[pa.RecordBatch]:
         recipe, segments = self._recipe, (spill[partition] for spill in spills)
-        runs = [Run(with_order(read_entries(each), recipe.keys), each.blob.size) for each in segments]
+        runs = [Run(with_order(read_entries(LOCAL, each), recipe.keys), each.blob.size) for each in segments]
         for batch in merge([*runs, *(chunk.run(partition) for chunk in self._held)], recipe, self._scratch, blocks=1):
             yield coalesce(batch, np.flatnonzero(differs_from_previous(batch["key"])))
 

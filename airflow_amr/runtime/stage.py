@@ -47,7 +47,5 @@ def run_stage(job: Job, stage: Stage, run: ProgramRun, source: StageInput, folde
     spans = {
         reading: write_segments(folder, [encode_spans(bounds)])[0] for reading, bounds in run.spans.finish().items()
     }
-    receipt = StageReceipt(
-        stage, source.digest, run.units, run.rows, output, spans if job.capture else {}, run.interpreter
-    )
+    receipt = StageReceipt(stage, source.digest, run.units, run.rows, output, spans if job.capture else {})
     return Result(str(folder), receipt)

@@ -18,13 +18,18 @@ from airflow_amr.runtime.inputs import stage_input
 from airflow_amr.runtime.program import ProgramRun
 from airflow_amr.runtime.reporter import Reporter
 from airflow_amr.runtime.workspace import Workspace, unpack_bundle
-from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import store, write_segments
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.signing import SigningKey
 
 
 def run_task(
-    order: Order, worker: str, scratch: Path, key: SigningKey | None, progress: Callable[[], None] = lambda: None
+    storage: Storage,
+    order: Order,
+    worker: str,
+    scratch: Path,
+    key: SigningKey | None,
+    progress: Callable[[], None] = lambda: None,
 ) -> str:
     """Store the attempt's files and its receipt in the order's folder, and return the receipt's digest.
 
@@ -35,25 +40,27 @@ def run_task(
     failure = None
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
         own = Path(name)
-        conduct = _conduct(order, worker, own)
+        conduct = _conduct(storage, order, worker, own)
         made, container = own / "made", own / "container"
         made.mkdir()
         container.mkdir()
-        filesystems.make_folder(order.folder)
+        storage.make_folder(order.folder)
         try:
-            workspace = Workspace(order, worker, unpack_bundle(order.job.bundle_file, scratch / "bundles"), container)
+            workspace = Workspace(
+                order, worker, unpack_bundle(storage, order.job.bundle_file, scratch / "bundles"), container
+            )
             for stage in order.stages:
-                source = stage_input(order, stage, results[0] if results else None, own)
+                source = stage_input(storage, order, stage, results[0] if results else None, own)
                 run = ProgramRun(workspace, stage, own, reporter, progress)
                 results.append(conduct.run_stage(stage, run, source, made))
             with ThreadPoolExecutor() as threads:  # closing a file on HDFS often waits half a second
-                list(threads.map(store, list(made.iterdir()), repeat(order.folder)))
+                list(threads.map(store, repeat(storage), list(made.iterdir()), repeat(order.folder)))
         except (ProgramError, UsageError, InputChangedError, DamagedError, MalformedError, OSError) as error:
             results, failure = [], _failure(error)
         stderr = None
         if said := "\n".join(filter(None, [reporter.tail, reporter.status and f"Last status: {reporter.status}"])):
             (stderr,) = write_segments(own, [[said.encode()]])
-            store(own / stderr.digest, order.folder)
+            store(storage, own / stderr.digest, order.folder)
         stages = tuple(result.receipt for result in results)
         receipt = Receipt(
             order.job.id,
@@ -67,18 +74,18 @@ def run_task(
             stderr,
         )
         (blob,) = write_segments(own, [[conduct.seal(receipt, key)]])
-        store(own / blob.digest, order.folder)
+        store(storage, own / blob.digest, order.folder)
         conduct.leave(receipt)
     return blob.digest
 
 
-def _conduct(order: Order, worker: str, scratch: Path) -> Conduct:
+def _conduct(storage: Storage, order: Order, worker: str, scratch: Path) -> Conduct:
     drill = order.job.drill
     if not (drill and worker in drill.workers and drill.target in order.stages):
-        return Conduct(order, worker, scratch)
+        return Conduct(storage, order, worker, scratch)
     from airflow_amr.runtime.drill.cheat import Cheat
 
-    return Cheat(order, worker, scratch, drill)
+    return Cheat(storage, order, worker, scratch, drill)
 
 
 def _failure(error: Exception) -> Failure:

@@ -22,6 +22,7 @@ from airflow_amr.runtime.marks import MARKS_VARIABLE
 from airflow_amr.runtime.process import Launch, Limits
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import copy_segments
+from airflow_amr.storage.filesystems import Storage
 
 SHIM_FOLDER = Path(__file__).with_name("shim")
 
@@ -45,7 +46,7 @@ _OLD_NAMES = {
 }
 
 
-def unpack_bundle(bundle: Segment, cache: Path) -> Path:
+def unpack_bundle(storage: Storage, bundle: Segment, cache: Path) -> Path:
     """The job's programs and side files, unpacked once for all the tasks that share `cache`."""
     unpacked = cache / bundle.blob.digest
     if not unpacked.exists():
@@ -53,7 +54,7 @@ def unpack_bundle(bundle: Segment, cache: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=cache) as name:
             draft = Path(name, "files")
             draft.mkdir()
-            with tarfile.open(copy_segments([bundle], Path(name))) as archive:
+            with tarfile.open(copy_segments(storage, [bundle], Path(name))) as archive:
                 # The bundle is the job's own code, which is trusted, and it has just matched its digest.
                 archive.extraction_filter = lambda member, _: member
                 archive.extractall(draft)

@@ -15,21 +15,22 @@ from airflow_amr.slice.lease import refuse_overlap
 from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.submission import fixed_variables
 from airflow_amr.storage.blobs import blob_of, file_chunks
+from airflow_amr.storage.filesystems import Storage
 
 
-def check_job(request: Request) -> list[Forecast]:
+def check_job(storage: Storage, request: Request) -> list[Forecast]:
     """The programs run on this host, whatever the engine, because that is where an auditor replays them."""
     with storage_outages(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         scratch = Path(name)
-        check_programs(request, os.environ.get("PATH", os.defpath))
-        splits = plan_splits(request)
+        check_programs(storage, request, os.environ.get("PATH", os.defpath))
+        splits = plan_splits(storage, request)
         refuse_overlap(request.output, request.inputs, splits)
         if not splits:
             raise UsageError("The input holds no files, so there is nothing to try the programs on.")
         with (scratch / "bundle").open("wb") as stream:
-            write_bundle(request, stream)
-        bundle = blob_of(file_chunks(f"{scratch}/bundle"))
+            write_bundle(storage, request, stream)
+        bundle = blob_of(file_chunks(storage, f"{scratch}/bundle"))
         (scratch / "bundle").rename(scratch / bundle.digest)
         job = Job("0-0", request.recipe, bundle, name, seed=0, capture=True, variables=fixed_variables())
-        files = unpack_bundle(job.bundle_file, scratch / "bundles")
-        return forecast(job, splits, files, scratch, request.credentials)
+        files = unpack_bundle(storage, job.bundle_file, scratch / "bundles")
+        return forecast(storage, job, splits, files, scratch, request.credentials)

@@ -5,7 +5,6 @@ import secrets
 from airflow_amr.ledger import keys
 from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.slice import Slice
-from airflow_amr.storage import filesystems
 from airflow_amr.storage.signing import SigningKey
 
 
@@ -14,8 +13,8 @@ def check_up(amr: Slice) -> str:
     with storage_outages():
         ledger, key = amr.ledger.id, _check_key(amr)
         probe = f"{amr.root}/work/checkup-{secrets.token_hex(4)}"
-        filesystems.make_folder(probe)
-        filesystems.remove(probe)
+        amr.storage.make_folder(probe)
+        amr.storage.remove(probe)
         nodes = amr.engine.workers() if amr.settings.engine == "hadoop" else None
     engine = "The engine is embedded" if nodes is None else f"Hadoop has {len(nodes):,} nodes up"
     shared = f"The ledger {ledger[:8]} answers" if amr.settings.ledger_url else "The ledger is in the slice's home"

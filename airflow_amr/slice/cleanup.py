@@ -5,7 +5,7 @@ from airflow_amr.model.job import attempt_name
 from airflow_amr.model.manifest import JOB_NAME, REFINED_FOLDER, Manifest
 from airflow_amr.model.plan import Plan
 from airflow_amr.slice.slice import Slice
-from airflow_amr.storage import filesystems
+from airflow_amr.storage.filesystems import Storage
 
 
 def kill_waves(amr: Slice, plan: Plan) -> None:
@@ -21,11 +21,11 @@ def kill_waves(amr: Slice, plan: Plan) -> None:
 def discard(amr: Slice, plan: Plan) -> None:
     """For a job that will never publish. Evidence is kept elsewhere, and stands alone."""
     kill_waves(amr, plan)
-    filesystems.remove(plan.job.work)
-    filesystems.remove(plan.audit_folder)
+    amr.storage.remove(plan.job.work)
+    amr.storage.remove(plan.audit_folder)
 
 
-def remove_work(manifest: Manifest, *, keep_for_refinement: bool) -> None:
+def remove_work(storage: Storage, manifest: Manifest, *, keep_for_refinement: bool) -> None:
     """Refining a wide span needs the job's programs and its map output. Nothing else outlives publication."""
     job, policy = manifest.job, manifest.policy
     refinable = policy and any(
@@ -40,6 +40,6 @@ def remove_work(manifest: Manifest, *, keep_for_refinement: bool) -> None:
             kept[job.work] = {attempt_name(each.task, each.number) for each in manifest.attempts if each.split}
     for folder, names in kept.items():
         for url in (
-            [f"{folder}/{name}" for name in filesystems.list_names(folder) if name not in names] if names else [folder]
+            [f"{folder}/{name}" for name in storage.list_names(folder) if name not in names] if names else [folder]
         ):
-            filesystems.remove(url)
+            storage.remove(url)

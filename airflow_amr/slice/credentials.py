@@ -1,6 +1,5 @@
 """Keeps a job's credentials from its submission to its end: encrypted, in the audit folder, and nowhere else."""
 
-import hmac
 import secrets
 from collections.abc import Mapping, Sequence
 
@@ -12,28 +11,23 @@ from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import Order
 from airflow_amr.model.plan import Plan
 from airflow_amr.slice.slice import Slice
-from airflow_amr.storage import filesystems
 
 _NAME, _NONCE_BYTES = "credentials-1", 12
 
 
-def _derived(amr: Slice, purpose: bytes) -> bytes:
-    return hmac.digest(amr.key.pem.encode(), purpose, "sha256")
-
-
 def keyed_digest(amr: Slice, credentials: Mapping[str, str]) -> bytes:
     """It changes when they do. Without the slice's key, it is no help in guessing them."""
-    return _derived(amr, b"digest " + msgspec.json.encode(credentials))
+    return amr.key.secret_for(b"digest " + msgspec.json.encode(credentials))
 
 
 def _cipher(amr: Slice, plan: Plan) -> AESGCM:
-    return AESGCM(_derived(amr, f"cipher {plan.job.id}".encode()))
+    return AESGCM(amr.key.secret_for(f"cipher {plan.job.id}".encode()))
 
 
 def keep_credentials(amr: Slice, plan: Plan, credentials: Mapping[str, str]) -> None:
     if credentials:
         nonce = secrets.token_bytes(_NONCE_BYTES)
-        with filesystems.open_write(f"{plan.audit_folder}/{_NAME}") as stream:
+        with amr.storage.open_write(f"{plan.audit_folder}/{_NAME}") as stream:
             stream.write(nonce + _cipher(amr, plan).encrypt(nonce, msgspec.json.encode(credentials), None))
 
 
@@ -42,7 +36,7 @@ def with_credentials(amr: Slice, plan: Plan, orders: Sequence[Order]) -> tuple[O
     if not plan.job.recipe.credentials:
         return tuple(orders)
     try:
-        with filesystems.open_read(f"{plan.audit_folder}/{_NAME}") as stream:
+        with amr.storage.open_read(f"{plan.audit_folder}/{_NAME}") as stream:
             text = _cipher(amr, plan).decrypt(stream.read(_NONCE_BYTES), stream.read(), None)
     except (FileNotFoundError, InvalidTag, ValueError):
         raise UsageError(

@@ -158,7 +158,7 @@ class Dispatcher:
             with job.amr.ledger.reading() as db:
                 enrolled = keys.held_by(db, ended.worker)
             try:
-                sealed, receipt = pin(order, ended.worker, ended.receipt, enrolled)
+                sealed, receipt = pin(job.amr.storage, order, ended.worker, ended.receipt, enrolled)
             except DamagedError as error:
                 state, reason = "damaged", f"Its receipt cannot be used, and nobody is blamed: {error}."
             else:
@@ -169,7 +169,9 @@ class Dispatcher:
                 values["units"] = receipt.stages[0].units if receipt.stages else 0
                 if stderr := receipt.stderr:
                     with suppress(DamagedError):  # it is only for people to read
-                        said = read_small(f"{order.folder}/{stderr.digest}", stderr.digest, 1 << 20)
+                        said = read_small(
+                            self._job.amr.storage, f"{order.folder}/{stderr.digest}", stderr.digest, 1 << 20
+                        )
                         values["stderr"] = printable(said.decode(errors="replace"))
         with job.writing() as db:
             entry = chain.append(db, sealed) if sealed else None
@@ -183,10 +185,10 @@ class Dispatcher:
         """A worker says that its input let it down. That is believed only if we find the same."""
         try:
             if order.split and failure.kind != "program":
-                check_unchanged(order.split.file)
+                check_unchanged(self._job.amr.storage, order.split.file)
             for segment in (order.job.bundle_file, *order.segments) if failure.kind == "damaged-input" else ():
                 if segment.url == failure.url:
-                    deque(segment_chunks(segment), 0)
+                    deque(segment_chunks(self._job.amr.storage, segment), 0)
         except InputChangedError as error:
             raise AuditError(f"{error}, so the job is unverifiable. Run it again once its input is complete.") from None
         except DamagedError as error:

@@ -12,7 +12,6 @@ from airflow_amr.model.receipt import segments_in
 from airflow_amr.model.verdict import Exhibits
 from airflow_amr.slice.decision import Blame
 from airflow_amr.slice.tracking import TrackedJob
-from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import blob_of, segment_chunks
 from airflow_amr.storage.dossier import dossier_bytes
 from airflow_amr.storage.signing import Envelope, seal
@@ -30,7 +29,7 @@ def write_evidence(job: TrackedJob, blame: Blame, exhibits: Exhibits) -> str:
     contents: dict[str, Iterable[bytes]] = {name: [each] for name, each in zip(STATEMENTS, envelopes, strict=True)}
     members = {name: blob_of(chunks) for name, chunks in contents.items()}
     for name, blob in ({PROGRAMS: plan.job.bundle} | exhibits.files).items():
-        members[name], contents[name] = blob, segment_chunks(segments_in(plan.audit_folder, (blob,))[0])
+        members[name], contents[name] = blob, segment_chunks(amr.storage, segments_in(plan.audit_folder, (blob,))[0])
     index = Evidence(
         job.order(wrong),
         plan.name,
@@ -45,11 +44,11 @@ def write_evidence(job: TrackedJob, blame: Blame, exhibits: Exhibits) -> str:
     sealed = seal(index, {name: blob.digest for name, blob in members.items()}, amr.key)
 
     folder, name = f"{amr.root}/evidence", f"{job.id}-{wrong.name}{'-drill' if plan.job.drill else ''}.tar"
-    filesystems.make_folder(folder, 0o700)
+    amr.storage.make_folder(folder, 0o700)
     try:
-        with filesystems.open_write(f"{folder}/.{name}") as stream:
+        with amr.storage.open_write(f"{folder}/.{name}") as stream:
             stream.writelines(dossier_bytes(sealed, [(each, members[each].size, contents[each]) for each in members]))
-        filesystems.rename(f"{folder}/.{name}", f"{folder}/{name}")
+        amr.storage.rename(f"{folder}/.{name}", f"{folder}/{name}")
     finally:
-        filesystems.remove(f"{folder}/.{name}")
+        amr.storage.remove(f"{folder}/.{name}")
     return f"{folder}/{name}"

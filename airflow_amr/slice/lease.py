@@ -15,6 +15,7 @@ from airflow_amr.model.plan import JobRecord
 from airflow_amr.slice.slice import has_ended
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.datasets import find_dataset
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.links import real_url
 
 _OUTPUT_NAME = re.compile(r"\.?(part-([mr]-)?\d{5,}([-.].*)?|_SUCCESS(\.crc)?)|_amr|_logs|_temporary|\.DS_Store")
@@ -32,30 +33,30 @@ def refuse_overlap(output: str, inputs: Iterable[str], splits: Sequence[Split]) 
             raise UsageError(f"The output {output} overlaps the input {named}. Choose an output folder apart from it.")
 
 
-def refuse_foreign(output: str, owner: Owner, overwrite: bool) -> None:
+def refuse_foreign(storage: Storage, output: str, owner: Owner, overwrite: bool) -> None:
     """Only a job's output may be replaced, and only by its owner or with `overwrite`."""
-    filesystem, path = filesystems.locate(output)
+    filesystem, path = storage.locate(output)
     if filesystems.scheme_of(output) not in ("file", "hdfs", "viewfs", "webhdfs", "swebhdfs"):
         raise UsageError(f"Cannot publish to {output}: the swap needs atomic renames. Use a local folder or HDFS.")
     if filesystem.isfile(path):
         raise UsageError(f"The output {output} is a file. Give the path of a folder that does not exist yet.")
-    names = filesystems.list_names(output)
+    names = storage.list_names(output)
     if other := next((name for name in names if not _OUTPUT_NAME.fullmatch(name)), None):
         raise UsageError(
             f"The output {output} exists and holds {other!r}, which no job wrote, so it will not be replaced even with "
             "overwrite. Choose another path, or empty the folder."
         )
     if names and not overwrite:
-        dataset = find_dataset(output)
+        dataset = find_dataset(storage, output)
         if not dataset or dataset.manifest.owner.claim != owner.claim:
             maker = f", published by {dataset.manifest.owner}" if dataset else ""
             raise UsageError(f"The output {output} already exists{maker}. {_WAY_OUT}")
 
 
-def refuse_nested(output: str) -> None:
+def refuse_nested(storage: Storage, output: str) -> None:
     origin, path = filesystems.split_origin(output)
     for folder in PurePosixPath(path).parents[:-1]:
-        if filesystems.exists(f"{origin}{folder}/{METADATA_FOLDER}/{MANIFEST_NAME}"):
+        if storage.exists(f"{origin}{folder}/{METADATA_FOLDER}/{MANIFEST_NAME}"):
             raise UsageError(f"The output {output} lies inside the published output {origin}{folder}. Choose another.")
 
 

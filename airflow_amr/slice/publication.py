@@ -38,6 +38,7 @@ from airflow_amr.slice.tracking import TrackedJob
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import HashingWriter, blob_of, segment_chunks
 from airflow_amr.storage.datasets import Dataset
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.formats import output_format
 from airflow_amr.storage.lines import Bytes
 from airflow_amr.storage.packed import pack
@@ -54,24 +55,26 @@ def publish(job: TrackedJob, accepted: list[Attempt], policy: Policy | None) -> 
     amr, output = job.amr, job.plan.output
     staged, swapping = sibling(output, job.id), False
     try:
-        make_staged(staged, output, job.plan.properties)
+        make_staged(amr.storage, staged, output, job.plan.properties)
         with ThreadPoolExecutor(_SMALL_WRITERS) as small:
             dataset = _Staging(job, staged, policy).fill(accepted, small)
-        if filesystems.is_local(output) and filesystems.exists(output):
+        if filesystems.is_local(output) and amr.storage.exists(output):
             _flush(Path(staged))  # the old output is about to go, so the new must survive a power cut
         with job.writing() as db:
             jobs.update(db, job.id, dataset=dataset.digest)
         with job.writing() as db:
-            refuse_foreign(output, job.plan.owner, job.plan.overwrite)  # something may have come since submission
+            refuse_foreign(
+                amr.storage, output, job.plan.owner, job.plan.overwrite
+            )  # something may have come since submission
             swapping = True
-            swap(staged, output)
+            swap(amr.storage, staged, output)
             datasets.record_published(db, dataset)
     finally:
         if not swapping:
-            filesystems.remove(staged)
+            amr.storage.remove(staged)
     try:
         record_head(amr)
-        remove_work(dataset.manifest, keep_for_refinement=True)
+        remove_work(amr.storage, dataset.manifest, keep_for_refinement=True)
         recover(amr, output)
     except OSError as error:
         log.warning("%s is published, but clearing up failed: %s. `amr gc` will try again.", output, error)
@@ -84,39 +87,47 @@ def _flush(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _write(url: str, chunks: Iterable[Bytes]) -> Blob:
-    with filesystems.open_write(url) as stream:
+def _write(storage: Storage, url: str, chunks: Iterable[Bytes]) -> Blob:
+    with storage.open_write(url) as stream:
         return blob_of(chunks, stream)
 
 
 class _Staging:
     def __init__(self, job: TrackedJob, folder: str, policy: Policy | None) -> None:
         self._job, self._plan, self._folder, self._policy = job, job.plan, folder, policy
-        self._metadata = f"{folder}/{METADATA_FOLDER}"
+        self._storage, self._metadata = job.amr.storage, f"{folder}/{METADATA_FOLDER}"
         elsewhere = job.amr.settings.provenance
         self._apart = f"{job.amr.locate(elsewhere)}/{job.id}" if elsewhere and policy else ""
         self._provenance = self._apart or self._metadata
 
     def fill(self, accepted: list[Attempt], small: ThreadPoolExecutor) -> Dataset:
         plan, amr = self._plan, self._job.amr
-        filesystems.make_folder(self._metadata)
+        self._storage.make_folder(self._metadata)
         if self._apart:
-            filesystems.make_folder(self._apart, 0o700)
+            self._storage.make_folder(self._apart, 0o700)
         writers = [each for each in accepted if task_stage(each.task) == plan.job.recipe.last_stage]
         summaries = tuple(map(self._summary, accepted))
         trails = {stage.trail for each in summaries for stage in each.stages if stage.trail}
         writes: list[Future[Any]] = [small.submit(self._copy_trail, trail) for trail in trails]
-        writes.append(small.submit(_write, f"{plan.audit_folder}/{JOB_NAME}", [msgspec.json.encode(plan.job)]))
+        writes.append(
+            small.submit(_write, self._storage, f"{plan.audit_folder}/{JOB_NAME}", [msgspec.json.encode(plan.job)])
+        )
         with ThreadPoolExecutor(cores()) as threads:
             copying = threads.map(self._copy_part, writers)
             with amr.ledger.reading() as db:
                 envelopes = (
                     envelope + b"\n" for each in accepted for envelope in attempts.envelopes(db, plan.job.id, each)
                 )
-                statements, head = _write(f"{self._metadata}/{STATEMENTS_NAME}", envelopes), chain.head(db)
+                statements, head = (
+                    _write(self._storage, f"{self._metadata}/{STATEMENTS_NAME}", envelopes),
+                    chain.head(db),
+                )
             copied = list(filter(None, copying))
         indexes = {part.pages.digest: pages for part, pages in copied if part.pages}
-        writes += [small.submit(_write, f"{self._provenance}/{name}", [pages]) for name, pages in indexes.items()]
+        writes += [
+            small.submit(_write, self._storage, f"{self._provenance}/{name}", [pages])
+            for name, pages in indexes.items()
+        ]
         now, parts = datetime.now(UTC).isoformat(timespec="seconds"), tuple(part for part, _ in copied)
         manifest = Manifest(
             plan.job.without_variables(),
@@ -137,10 +148,10 @@ class _Staging:
         sealed = seal(
             manifest, {part.name: part.blob.digest for part in parts} or {STATEMENTS_NAME: statements.digest}, amr.key
         )
-        _write(f"{self._metadata}/{MANIFEST_NAME}", [sealed])
+        _write(self._storage, f"{self._metadata}/{MANIFEST_NAME}", [sealed])
         for write in writes:
             write.result()
-        _write(f"{self._folder}/{SUCCESS_NAME}", [])
+        _write(self._storage, f"{self._folder}/{SUCCESS_NAME}", [])
         return Dataset(digest_of(sealed), manifest, f"{plan.output}/{METADATA_FOLDER}", sealed)
 
     def _summary(self, attempt: Attempt) -> AcceptedAttempt:
@@ -154,17 +165,17 @@ class _Staging:
             return None
         writer, pages, rows = output_format(recipe.output_format), Pages(), 0
         name = f"part-{task_index(attempt.task):05d}{writer.suffix}"
-        with filesystems.open_write(f"{self._folder}/{name}") as stream:
+        with self._storage.open_write(f"{self._folder}/{name}") as stream:
             # A part that is stored as it was printed has the digest against which it is being checked.
             hashing = None if writer.is_verbatim else HashingWriter(stream)
             try:
-                for records in writer.write(part_rows(segment), hashing or stream):  # type: ignore[arg-type]
+                for records in writer.write(part_rows(self._storage, segment), hashing or stream):  # type: ignore[arg-type]
                     rows += len(records.ids)
                     if self._policy:
                         pages.add(records)
             except MalformedError as error:
                 raise DamagedError(str(error), segment.url) from error
-        filesystem, path = filesystems.locate(f"{self._folder}/{name}")
+        filesystem, path = self._storage.locate(f"{self._folder}/{name}")
         index = b"".join(pack(pages.columns()))
         stamp = filesystems.stamp(filesystem.info(path))
         blob = hashing.blob if hashing else segment.blob
@@ -173,7 +184,9 @@ class _Staging:
     def _copy_trail(self, trail: Blob) -> None:
         try:
             _write(
-                f"{self._provenance}/{trail.digest}", segment_chunks(segments_in(self._plan.audit_folder, (trail,))[0])
+                self._storage,
+                f"{self._provenance}/{trail.digest}",
+                segment_chunks(self._storage, segments_in(self._plan.audit_folder, (trail,))[0]),
             )
         except DamagedError as error:
             raise OutageError(f"The auditors' own file is lost: {error}. Run the job again.") from error

@@ -7,8 +7,8 @@ from airflow_amr.ledger.datasets import DatasetRecord
 from airflow_amr.model.manifest import SUCCESS_NAME
 from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.slice import Slice
-from airflow_amr.storage import filesystems
 from airflow_amr.storage.datasets import find_dataset
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.links import real_url
 
 
@@ -28,18 +28,18 @@ def readiness(amr: Slice, path: str, accountability: float, tamper_rate: float |
             record = datasets.current_at(db, output)
         if record is None:
             return Readiness(output, "", "this slice has published nothing there")
-        return Readiness(output, record.digest, _lack(record, accountability, tamper_rate))
+        return Readiness(output, record.digest, _lack(amr.storage, record, accountability, tamper_rate))
 
 
-def _lack(record: DatasetRecord, accountability: float, tamper_rate: float | None) -> str:
+def _lack(storage: Storage, record: DatasetRecord, accountability: float, tamper_rate: float | None) -> str:
     if record.accountability is None:
         return "it is unaudited"
     if record.accountability < accountability:
         return f"its accountability is {record.accountability}, below {accountability}"
-    dataset = find_dataset(record.output)
-    if not (dataset and dataset.digest == record.digest and filesystems.exists(f"{record.output}/{SUCCESS_NAME}")):
+    dataset = find_dataset(storage, record.output)
+    if not (dataset and dataset.digest == record.digest and storage.exists(f"{record.output}/{SUCCESS_NAME}")):
         return "what was published there has been removed or replaced"
-    filesystem, folder = filesystems.locate(record.output)
+    filesystem, folder = storage.locate(record.output)
     filesystem.invalidate_cache(folder)
     found = {info["name"].rpartition("/")[2]: info["size"] for info in filesystem.ls(folder, detail=True)}
     visible = {name: size for name, size in found.items() if not name.startswith(("_", "."))}

@@ -8,7 +8,7 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -21,8 +21,8 @@ from airflow_amr.model.plan import HOLDS_LEASE, JobRecord
 from airflow_amr.slice.cleanup import kill_waves
 from airflow_amr.slice.slice import Slice, has_ended
 from airflow_amr.slice.swap import recover
-from airflow_amr.storage import filesystems
 from airflow_amr.storage.datasets import find_dataset, read_dataset
+from airflow_amr.storage.filesystems import Storage
 
 _DAY = 86400
 _LEAST_IDLE_DAYS = 7  # whatever the retention, a job in Airflow may wait long between its two tasks
@@ -58,16 +58,16 @@ def collect(amr: Slice, retention_days: float, *, dry_run: bool) -> Iterator[Rem
             reason, urls = "the retention period for refining its spans is over", _replay_files(amr, job_id, urls)
         else:
             continue
-        yield from (_remove(job_id, url, reason, dry_run) for url in urls)
-    for url in unused_packs(amr.root, retention_days):
-        yield _remove("", url, "no job has used this runtime pack for the retention period", dry_run)
+        yield from (_remove(amr.storage, job_id, url, reason, dry_run) for url in urls)
+    for url in unused_packs(amr.storage, amr.root, retention_days):
+        yield _remove(amr.storage, "", url, "no job has used this runtime pack for the retention period", dry_run)
 
 
-def _remove(job_id: str, url: str, reason: str, dry_run: bool) -> Removal:
-    filesystem, path = filesystems.locate(url)
+def _remove(storage: Storage, job_id: str, url: str, reason: str, dry_run: bool) -> Removal:
+    filesystem, path = storage.locate(url)
     size = filesystem.du(path)
     if not dry_run:
-        filesystems.remove(url)
+        storage.remove(url)
     return Removal(job_id, url, size, reason)
 
 
@@ -76,14 +76,14 @@ def _folders_by_name(amr: Slice) -> dict[str, list[str]]:
     apart = [amr.locate(amr.settings.provenance)] if amr.settings.provenance else []
     found = defaultdict(list)
     for parent in (*(f"{amr.root}/{name}" for name in ("work", "audit", "retired")), *apart):
-        for name in filesystems.list_names(parent):
+        for name in amr.storage.list_names(parent):
             found[name].append(f"{parent}/{name}")
     return found
 
 
 def _replay_files(amr: Slice, job_id: str, folders: list[str]) -> list[str]:
     work, audit = (f"{amr.root}/{name}/{job_id}" for name in ("work", "audit"))
-    programs = [f"{audit}/{name}" for name in filesystems.list_names(audit) if name != REFINED_FOLDER]
+    programs = [f"{audit}/{name}" for name in amr.storage.list_names(audit) if name != REFINED_FOLDER]
     return [work, *programs] if work in folders else programs
 
 
@@ -107,7 +107,11 @@ def _end_abandoned(amr: Slice, retention_days: float, dry_run: bool) -> dict[str
             continue
         if record.dataset and not dry_run:
             recover(amr, record.plan.output)
-        if record.dataset and (found := find_dataset(record.plan.output)) and found.digest == record.dataset:
+        if (
+            record.dataset
+            and (found := find_dataset(amr.storage, record.plan.output))
+            and found.digest == record.dataset
+        ):
             continue  # it died in the swap, and has published
         with amr.ledger.writing() as db:
             if jobs.standing(db, job_id) == (record.state, record.holder):
@@ -145,7 +149,7 @@ class _Graph:
     """Which jobs read which datasets."""
 
     def __init__(self, amr: Slice, ended: dict[str, str], cutoff: float) -> None:
-        self._cutoff, self._in_place = cutoff, cache(_in_place)
+        self._cutoff, self._in_place = cutoff, cache(partial(_in_place, amr.storage))
         self._readers: dict[str, list[str]] = defaultdict(list)
         inputs = tables.job_inputs.c
         with amr.ledger.writing() as db:  # so that no job publishes between these reads
@@ -180,10 +184,10 @@ class _Graph:
         return self.is_recent(dataset) or any(map(self._in_place, self._downstream(dataset)))
 
 
-def _in_place(record: datasets.DatasetRecord) -> bool:
+def _in_place(storage: Storage, record: datasets.DatasetRecord) -> bool:
     """When in doubt, it is."""
     try:
-        found = None if record.replaced else read_dataset(record.metadata_folder)
+        found = None if record.replaced else read_dataset(storage, record.metadata_folder)
     except (OSError, UsageError):
         return True
     return found is not None and found.digest == record.digest

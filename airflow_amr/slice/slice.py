@@ -13,6 +13,7 @@ from airflow_amr.engines.base import Engine
 from airflow_amr.engines.processes import ProcessPool
 from airflow_amr.model.errors import UsageError
 from airflow_amr.slice.settings import Settings, cores
+from airflow_amr.storage.filesystems import Storage
 
 if TYPE_CHECKING:
     from airflow_amr.ledger.database import Ledger
@@ -43,9 +44,6 @@ class Slice:
                 self.pool  # noqa: B018
         except OSError as error:
             raise UsageError(f"Cannot use {self.home} as the slice's home: {error.strerror}. Set AMR_HOME.") from error
-        from airflow_amr.storage import filesystems
-
-        filesystems.configure(settings.storage)
 
     def __enter__(self) -> "Slice":
         return self
@@ -57,6 +55,10 @@ class Slice:
         for name in ("pool", "ledger"):
             if name in self.__dict__:
                 self.__dict__.pop(name).close()
+
+    @cached_property
+    def storage(self) -> Storage:
+        return Storage(self.settings.storage)
 
     @cached_property
     def pool(self) -> ProcessPool:
@@ -124,7 +126,13 @@ class Slice:
         if self.settings.engine == "hadoop":
             from airflow_amr.engines.hadoop.engine import HadoopEngine
 
-            return HadoopEngine(self.settings.cluster, self.root, self.home / "submissions")
+            return HadoopEngine(
+                self.storage,
+                self.settings.cluster,
+                self.root,
+                self.home / "submissions",
+                lambda label: self.key.secret_for(f"engine {label}".encode()),
+            )
         from airflow_amr.engines.embedded import EmbeddedEngine
 
         key_of = cache(lambda worker: self._enrolled(worker, self.key.derive(worker)))

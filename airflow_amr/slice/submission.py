@@ -28,9 +28,9 @@ from airflow_amr.slice.credentials import keep_credentials, keyed_digest
 from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.slice import Slice
 from airflow_amr.slice.swap import recover
-from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import blob_of, copy_file, file_chunks
 from airflow_amr.storage.datasets import find_dataset
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.links import real_url
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ def read_command(
     """The request in a Hadoop Streaming command. Relative data paths start at `data_base`, or else the slice's root."""
     with storage_outages():
         request = parse(
+            amr.storage,
             args,
             files_base=files_base,
             data_base=data_base or amr.root,
@@ -75,17 +76,17 @@ def submit(
         drill.check(request.recipe, policy)
     amr.key  # noqa: B018 (this refuses another slice's ledger)
     with storage_outages(), tempfile.NamedTemporaryFile(dir=amr.pool.scratch) as snapshot:
-        check_programs(request, _search_path(amr, request))
-        splits = _with_datasets(plan_splits(request))
+        check_programs(amr.storage, request, _search_path(amr, request))
+        splits = _with_datasets(amr.storage, plan_splits(amr.storage, request))
         output = real_url(request.output)
         lease.refuse_overlap(output, request.inputs, splits)
         lease.refuse_unswappable(output)
-        lease.refuse_nested(output)
+        lease.refuse_nested(amr.storage, output)
         recover(amr, output)
-        lease.refuse_foreign(output, owner, overwrite)
-        write_bundle(request, snapshot)
+        lease.refuse_foreign(amr.storage, output, owner, overwrite)
+        write_bundle(amr.storage, request, snapshot)
         snapshot.flush()
-        bundle = blob_of(file_chunks(snapshot.name))
+        bundle = blob_of(file_chunks(amr.storage, snapshot.name))
         programs = (request.recipe, bundle, keyed_digest(amr, request.credentials))
         fingerprint = value_digest((programs, splits, output, policy is None, drill, amr.settings.engine))
         if running := _take_over_same(amr, owner, fingerprint):
@@ -125,7 +126,7 @@ def _take_over_same(amr: Slice, owner: Owner, fingerprint: str) -> str | None:
     with amr.ledger.writing() as db:
         for record in jobs.unfinished_for(db, owner):
             plan = record.plan
-            set_up = filesystems.exists(f"{plan.audit_folder}/{plan.job.bundle.digest}")
+            set_up = amr.storage.exists(f"{plan.audit_folder}/{plan.job.bundle.digest}")
             if set_up and record.state == "running" and record.fingerprint == fingerprint:
                 jobs.update(db, plan.job.id, holder=amr.holder)
                 return plan.job.id
@@ -137,12 +138,12 @@ def _search_path(amr: Slice, request: Request) -> str | None:
     return request.recipe.variables.get("PATH", os.environ.get("PATH", os.defpath)) if embedded else None
 
 
-def _with_datasets(splits: Sequence[Split]) -> tuple[Split, ...]:
+def _with_datasets(storage: Storage, splits: Sequence[Split]) -> tuple[Split, ...]:
     """Note which input files are parts of published datasets. That chains one job's provenance to another's."""
 
     @cache
     def parts_in(folder: str) -> dict[str, tuple[Part, str]]:
-        dataset = find_dataset(folder)
+        dataset = find_dataset(storage, folder)
         return {part.name: (part, dataset.digest) for part in dataset.manifest.parts} if dataset else {}
 
     @cache
@@ -152,7 +153,7 @@ def _with_datasets(splits: Sequence[Split]) -> tuple[Split, ...]:
             return file
         part, dataset = parts_in(folder)[name]
         unchanged = part.blob.size == file.size and (
-            part.modified == file.modified or part.blob == blob_of(file_chunks(file.url))
+            part.modified == file.modified or part.blob == blob_of(file_chunks(storage, file.url))
         )
         return replace(file, dataset=dataset) if unchanged else file
 
@@ -181,17 +182,17 @@ def fixed_variables() -> dict[str, str]:
 def _workers_user(amr: Slice) -> str | None:
     """Who the workers act as, if that is not who publishes."""
     user = amr.engine.identity()
-    return user if user and user != filesystems.acting_user(amr.root) else None
+    return user if user and user != amr.storage.acting_user(amr.root) else None
 
 
 def _make_folders(amr: Slice, plan: Plan, workers_user: str | None, snapshot: str, credentials: dict[str, str]) -> None:
     """The audit folder's bundle comes last, and says that the job is set up."""
     if workers_user:
-        filesystems.share_folder(plan.job.work, workers_user)
+        amr.storage.share_folder(plan.job.work, workers_user)
     else:
-        filesystems.make_folder(plan.job.work, 0o700)
-    filesystems.make_folder(plan.audit_folder, 0o700)
+        amr.storage.make_folder(plan.job.work, 0o700)
+    amr.storage.make_folder(plan.audit_folder, 0o700)
     keep_credentials(amr, plan, credentials)
     for folder in (plan.job.work, plan.audit_folder):
-        copy_file(snapshot, f"{folder}/.bundle")
-        filesystems.rename(f"{folder}/.bundle", f"{folder}/{plan.job.bundle.digest}")
+        copy_file(amr.storage, snapshot, f"{folder}/.bundle")
+        amr.storage.rename(f"{folder}/.bundle", f"{folder}/{plan.job.bundle.digest}")

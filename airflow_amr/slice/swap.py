@@ -18,6 +18,7 @@ from airflow_amr.slice.slice import Slice
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import copy_file
 from airflow_amr.storage.datasets import Dataset, find_dataset
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.hadoop_site import parse_umask
 
 _REPLACED = "replaced"
@@ -34,30 +35,30 @@ def sibling(output: str, label: str) -> str:
     return f"{parent}/{prefix}{label}.{secrets.token_hex(4)}"
 
 
-def _siblings(output: str) -> dict[str, str]:
+def _siblings(storage: Storage, output: str) -> dict[str, str]:
     """Each one's URL, and its label: the id of the job that staged it, or `replaced`."""
     parent, prefix = _sibling_prefix(output)
-    names = [name for name in filesystems.list_names(parent or "/") if name.startswith(prefix)]
+    names = [name for name in storage.list_names(parent or "/") if name.startswith(prefix)]
     return {f"{parent}/{name}": name.removeprefix(prefix).partition(".")[0] for name in names}
 
 
-def swap(staged: str, output: str) -> None:
+def swap(storage: Storage, staged: str, output: str) -> None:
     """Afterwards, whatever was at `output` is a hidden sibling."""
-    if filesystems.exists(output):
+    if storage.exists(output):
         if filesystems.is_local(output) and _exchange(staged, output):
             return
-        filesystems.rename(output, sibling(output, _REPLACED))
-    filesystems.rename(staged, output)
+        storage.rename(output, sibling(output, _REPLACED))
+    storage.rename(staged, output)
 
 
-def make_staged(staged: str, output: str, properties: Mapping[str, str]) -> None:
+def make_staged(storage: Storage, staged: str, output: str, properties: Mapping[str, str]) -> None:
     """An empty folder that is closed to whoever the site's umask, the job's own, or the old output keeps out."""
-    filesystems.make_folder(staged)
-    denied = ~filesystems.mode_of(output) & 0o077 if filesystems.exists(output) else 0
+    storage.make_folder(staged)
+    denied = ~storage.mode_of(output) & 0o077 if storage.exists(output) else 0
     if not filesystems.is_local(output):
         denied |= parse_umask(properties.get(UMASK, "000"))
-    if denied and (mode := filesystems.mode_of(staged)) & denied:
-        filesystems.make_folder(staged, mode & ~denied)
+    if denied and (mode := storage.mode_of(staged)) & denied:
+        storage.make_folder(staged, mode & ~denied)
 
 
 def _exchange(one: str, other: str) -> bool:
@@ -70,19 +71,19 @@ def _exchange(one: str, other: str) -> bool:
 def recover(amr: Slice, output: str) -> None:
     """Make the output and the ledger agree, and clear away siblings that no publisher can still be writing."""
     with amr.ledger.writing() as db:
-        siblings = _siblings(output)
+        siblings = _siblings(amr.storage, output)
         replaced = [url for url, label in siblings.items() if label == _REPLACED]
-        if replaced and not filesystems.exists(output):
-            filesystems.rename(replaced[0], output)
+        if replaced and not amr.storage.exists(output):
+            amr.storage.rename(replaced[0], output)
             del siblings[replaced[0]]
         leasing = {record.plan.job.id: record for record in jobs.leasing(db, output)}
-        dataset = find_dataset(output)
+        dataset = find_dataset(amr.storage, output)
         unrecorded = dataset and leasing.get(dataset.manifest.job.id)
         if dataset and unrecorded and unrecorded.dataset == dataset.digest:
             datasets.record_published(db, dataset)
             del leasing[dataset.manifest.job.id]
     if dataset and unrecorded:
-        remove_work(dataset.manifest, keep_for_refinement=True)
+        remove_work(amr.storage, dataset.manifest, keep_for_refinement=True)
     for url, label in siblings.items():
         if label not in leasing:
             _clear_away(amr, url)
@@ -90,13 +91,13 @@ def recover(amr: Slice, output: str) -> None:
 
 def _clear_away(amr: Slice, folder: str) -> None:
     try:
-        dataset = find_dataset(folder)
+        dataset = find_dataset(amr.storage, folder)
     except UsageError:  # a manifest that was being written
         dataset = None
     if dataset:
         _retire(amr, dataset)
-    filesystems.remove(f"{folder}/{SUCCESS_NAME}")  # first, for a reader that still has the folder open
-    filesystems.remove(folder)
+    amr.storage.remove(f"{folder}/{SUCCESS_NAME}")  # first, for a reader that still has the folder open
+    amr.storage.remove(folder)
 
 
 def _retire(amr: Slice, dataset: Dataset) -> None:
@@ -106,13 +107,13 @@ def _retire(amr: Slice, dataset: Dataset) -> None:
     if not record or not record.replaced or record.metadata_folder:
         return
     if not read:
-        remove_work(dataset.manifest, keep_for_refinement=False)
+        remove_work(amr.storage, dataset.manifest, keep_for_refinement=False)
         if dataset.manifest.provenance:
-            filesystems.remove(dataset.manifest.provenance)
+            amr.storage.remove(dataset.manifest.provenance)
         return
     retired = f"{amr.root}/retired/{dataset.digest}/{METADATA_FOLDER}"
-    filesystems.make_folder(retired, 0o700)
-    for name in filesystems.list_names(dataset.metadata):
-        copy_file(f"{dataset.metadata}/{name}", f"{retired}/{name}")
+    amr.storage.make_folder(retired, 0o700)
+    for name in amr.storage.list_names(dataset.metadata):
+        copy_file(amr.storage, f"{dataset.metadata}/{name}", f"{retired}/{name}")
     with amr.ledger.writing() as db:
         datasets.move_metadata(db, dataset.digest, retired)

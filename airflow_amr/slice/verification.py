@@ -13,8 +13,8 @@ from airflow_amr.model.value import Blob, digest_of
 from airflow_amr.model.verdict import Verdict
 from airflow_amr.slice.head import head_file, read_head
 from airflow_amr.slice.slice import Slice
-from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import blob_of, file_chunks, segment_chunks
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.signing import PublicKey, holds, require_canonical, unseal
 
 _MAX_MANIFEST_BYTES = 256 << 20
@@ -27,30 +27,30 @@ class CheckedOutput(NamedTuple):
     """False if it is kept apart from the output, and out of reach."""
 
 
-def check_output(output: str, keys: Sequence[PublicKey]) -> CheckedOutput:
+def check_output(storage: Storage, output: str, keys: Sequence[PublicKey]) -> CheckedOutput:
     metadata = f"{output}/{METADATA_FOLDER}"
-    manifest, digest = _manifest(metadata, keys)
-    names = set(filesystems.list_names(output))
+    manifest, digest = _manifest(storage, metadata, keys)
+    names = set(storage.list_names(output))
     # Readers of a Hadoop output skip only names that begin with an underscore or a dot.
     if added := sorted(name for name in names - {part.name for part in manifest.parts} if name[0] not in "_."):
         raise MalformedError(f"it holds files that the manifest does not list: {', '.join(added[:10])}")
     if missing := sorted({SUCCESS_NAME, *(part.name for part in manifest.parts)} - names):
         raise MalformedError(f"it lacks {', '.join(missing[:10])}")
     for part in manifest.parts:
-        _check_file(f"{output}/{part.name}", part.blob)
-    _check_file(f"{metadata}/{STATEMENTS_NAME}", manifest.statements)
-    _check_statements(manifest, Segment(f"{metadata}/{STATEMENTS_NAME}", 0, manifest.statements), keys)
+        _check_file(storage, f"{output}/{part.name}", part.blob)
+    _check_file(storage, f"{metadata}/{STATEMENTS_NAME}", manifest.statements)
+    _check_statements(storage, manifest, Segment(f"{metadata}/{STATEMENTS_NAME}", 0, manifest.statements), keys)
 
-    reachable = not manifest.provenance or filesystems.exists(manifest.provenance)
+    reachable = not manifest.provenance or storage.exists(manifest.provenance)
     trails = {stage.trail for attempt in manifest.attempts for stage in attempt.stages}
     for blob in filter(None, trails | {part.pages for part in manifest.parts} if reachable else ()):
-        _check_file(f"{manifest.provenance or metadata}/{blob.digest}", blob)
+        _check_file(storage, f"{manifest.provenance or metadata}/{blob.digest}", blob)
     return CheckedOutput(manifest, digest, reachable)
 
 
-def _manifest(metadata: str, keys: Sequence[PublicKey]) -> tuple[Manifest, str]:
+def _manifest(storage: Storage, metadata: str, keys: Sequence[PublicKey]) -> tuple[Manifest, str]:
     try:
-        with filesystems.open_read(f"{metadata}/{MANIFEST_NAME}") as stream:
+        with storage.open_read(f"{metadata}/{MANIFEST_NAME}") as stream:
             sealed = stream.read(_MAX_MANIFEST_BYTES)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise MalformedError(f"it has no {METADATA_FOLDER}/{MANIFEST_NAME}, so nothing vouches for it") from None
@@ -58,17 +58,17 @@ def _manifest(metadata: str, keys: Sequence[PublicKey]) -> tuple[Manifest, str]:
     return unseal(sealed, Manifest, keys), digest_of(sealed)
 
 
-def _check_file(url: str, expected: Blob) -> None:
-    filesystem, path = filesystems.locate(url)
+def _check_file(storage: Storage, url: str, expected: Blob) -> None:
+    filesystem, path = storage.locate(url)
     if not filesystem.isfile(path):
         raise MalformedError(f"{url} is missing")
-    if blob_of(file_chunks(url)) != expected:
+    if blob_of(file_chunks(storage, url)) != expected:
         raise MalformedError(f"{url} does not match its digest")
 
 
-def _check_statements(manifest: Manifest, statements: Segment, keys: Sequence[PublicKey]) -> None:
+def _check_statements(storage: Storage, manifest: Manifest, statements: Segment, keys: Sequence[PublicKey]) -> None:
     try:
-        envelopes = b"".join(segment_chunks(statements)).splitlines()
+        envelopes = b"".join(segment_chunks(storage, statements)).splitlines()
     except DamagedError as error:
         raise MalformedError(str(error)) from error
     receipts = {digest_of(each) for each in envelopes if holds(each, Receipt)}
@@ -115,7 +115,10 @@ def check_ledger(amr: Slice, keys: Sequence[PublicKey]) -> CheckedLedger:
             raise MalformedError(f"its chain ends at entry {length:,}, and its tables refer to entries that it lacks")
         for dataset in published:
             with suppress(MalformedError, OSError):  # an output that has been changed or removed is no witness
-                if dataset.metadata_folder and (found := _manifest(dataset.metadata_folder, keys))[1] == dataset.digest:
+                if (
+                    dataset.metadata_folder
+                    and (found := _manifest(amr.storage, dataset.metadata_folder, keys))[1] == dataset.digest
+                ):
                     heads.append((*found[0].chain, f"the manifest of {dataset.output}"))
         for position, digest, source in heads:
             if not chain.reaches(db, position, digest):

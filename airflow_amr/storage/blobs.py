@@ -18,6 +18,7 @@ from airflow_amr.model.job import Segment
 from airflow_amr.model.receipt import file_name
 from airflow_amr.model.value import Blob, digest_of
 from airflow_amr.storage import filesystems
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.lines import Bytes
 
 CHUNK_BYTES = 1 << 21
@@ -58,14 +59,14 @@ def blob_of(chunks: Iterable[Bytes], copy_to: IO[bytes] | None = None) -> Blob:
     return writer.blob
 
 
-def file_chunks(url: str) -> Iterator[bytes]:
-    with filesystems.open_read(url) as stream:
+def file_chunks(storage: Storage, url: str) -> Iterator[bytes]:
+    with storage.open_read(url) as stream:
         yield from iter(lambda: stream.read(CHUNK_BYTES), b"")
 
 
-def copy_file(source: str, target: str) -> None:
-    with filesystems.open_write(target) as stream:
-        stream.writelines(file_chunks(source))
+def copy_file(storage: Storage, source: str, target: str) -> None:
+    with storage.open_write(target) as stream:
+        stream.writelines(file_chunks(storage, source))
 
 
 def write_segments(folder: Path, segments: Iterable[Iterable[Bytes]]) -> tuple[Blob, ...]:
@@ -77,21 +78,21 @@ def write_segments(folder: Path, segments: Iterable[Iterable[Bytes]]) -> tuple[B
     return blobs
 
 
-def store(source: Path, folder: str) -> None:
+def store(storage: Storage, source: Path, folder: str) -> None:
     """Move a local file into a folder on any file system. It appears there whole, or not at all."""
     unnamed = f"{folder}/.{secrets.token_hex(8)}"
     if filesystems.is_local(folder):
         shutil.move(source, unnamed)
     else:
-        copy_file(str(source), unnamed)
+        copy_file(storage, str(source), unnamed)
         source.unlink()
-    filesystems.rename(unnamed, f"{folder}/{source.name}")
+    storage.rename(unnamed, f"{folder}/{source.name}")
 
 
-def _open_untrusted(url: str) -> IO[bytes]:
+def _open_untrusted(storage: Storage, url: str) -> IO[bytes]:
     try:
         if not filesystems.is_local(url):
-            return filesystems.open_read(url)
+            return storage.open_read(url)
         # A link could lead anywhere, and opening a pipe or a device could hang.
         if stat.S_ISREG(os.lstat(url).st_mode):
             return os.fdopen(os.open(url, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
@@ -100,8 +101,8 @@ def _open_untrusted(url: str) -> IO[bytes]:
     raise DamagedError(f"{url} is not a plain file", url)
 
 
-def read_small(url: str, digest: str, limit: int) -> bytes:
-    with _open_untrusted(url) as stream:
+def read_small(storage: Storage, url: str, digest: str, limit: int) -> bytes:
+    with _open_untrusted(storage, url) as stream:
         data = stream.read(limit + 1)
     if len(data) > limit:
         raise DamagedError(f"{url} is larger than the limit of {limit >> 20} MiB", url)
@@ -113,8 +114,8 @@ def read_small(url: str, digest: str, limit: int) -> bytes:
 class SegmentReader:
     """Reads a segment while hashing it. Only leaving the `with` block without an error vouches for what was read."""
 
-    def __init__(self, segment: Segment) -> None:
-        self._segment, self._hash = segment, blake3()
+    def __init__(self, storage: Storage, segment: Segment) -> None:
+        self._storage, self._segment, self._hash = storage, segment, blake3()
         self.remaining = segment.blob.size
 
     def __enter__(self) -> "SegmentReader":
@@ -123,7 +124,7 @@ class SegmentReader:
             raise DamagedError(f"{self._segment.url} is claimed to be larger than 1 TiB", self._segment.url)
         if self.remaining:
             with ExitStack() as cleanup:
-                stream = cleanup.enter_context(_open_untrusted(self._segment.url))
+                stream = cleanup.enter_context(_open_untrusted(self._storage, self._segment.url))
                 stream.seek(self._segment.offset)
                 if self.remaining <= _READ_AT_ONCE_BYTES:
                     self._stream = io.BytesIO(stream.read(self.remaining))
@@ -156,13 +157,13 @@ class SegmentReader:
                     raise DamagedError(f"{self._segment.url} does not match its digest", self._segment.url)
 
 
-def segment_chunks(segment: Segment) -> Iterator[bytes]:
+def segment_chunks(storage: Storage, segment: Segment) -> Iterator[bytes]:
     """The segment's bytes, then DamagedError if they were not the right ones."""
-    with SegmentReader(segment) as reader:
+    with SegmentReader(storage, segment) as reader:
         while reader.remaining:
             yield reader.read(min(reader.remaining, CHUNK_BYTES))
 
 
-def copy_segments(segments: Iterable[Segment], folder: Path) -> Path:
+def copy_segments(storage: Storage, segments: Iterable[Segment], folder: Path) -> Path:
     """A checked copy, in a local folder, of the file that the segments tile."""
-    return folder / file_name(write_segments(folder, map(segment_chunks, segments)))
+    return folder / file_name(write_segments(folder, (segment_chunks(storage, each) for each in segments)))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from airflow_amr.model.errors import MalformedError, UsageError
 from airflow_amr.model.manifest import MANIFEST_NAME, METADATA_FOLDER, Manifest
 from airflow_amr.model.value import digest_of
-from airflow_amr.storage import filesystems
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.signing import unseal
 
 
@@ -22,15 +22,15 @@ class Dataset(NamedTuple):
         return self.manifest.provenance or self.metadata
 
 
-def find_dataset(output: str) -> Dataset | None:
+def find_dataset(storage: Storage, output: str) -> Dataset | None:
     """The dataset that is published at `output`, if one is. Its signature is not checked."""
-    return read_dataset(f"{output}/{METADATA_FOLDER}")
+    return read_dataset(storage, f"{output}/{METADATA_FOLDER}")
 
 
-def read_dataset(metadata: str) -> Dataset | None:
+def read_dataset(storage: Storage, metadata: str) -> Dataset | None:
     url = f"{metadata}/{MANIFEST_NAME}"
     try:
-        with filesystems.open_read(url) as stream:
+        with storage.open_read(url) as stream:
             sealed = stream.read()
         return Dataset(digest_of(sealed), unseal(sealed, Manifest, None), metadata, sealed)
     except (FileNotFoundError, NotADirectoryError):

@@ -21,6 +21,7 @@ from airflow_amr.model.errors import MalformedError, require
 from airflow_amr.model.job import Segment
 from airflow_amr.storage.blobs import SegmentReader
 from airflow_amr.storage.columns import blocks_in
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.lines import (
     LF,
     MAX_LINE_BYTES,
@@ -135,9 +136,9 @@ def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Bytes]:
         yield b"".join([header, np.array(sizes, "<u4").data, keys, values, numbers])
 
 
-def read_entries(segment: Segment) -> Iterator[pa.RecordBatch]:
+def read_entries(storage: Storage, segment: Segment) -> Iterator[pa.RecordBatch]:
     """A batch for each block, then DamagedError if the segment does not match its digest."""
-    with SegmentReader(segment) as reader:
+    with SegmentReader(storage, segment) as reader:
         while reader.remaining:
             yield _read_block(reader)
 

@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from airflow_amr.model.errors import DamagedError, UsageError
 from airflow_amr.model.value import Value
-from airflow_amr.storage import filesystems
 from airflow_amr.storage.columns import BLOCK_LENGTH, Column
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.lines import Bytes, Ints
 
 _MAGIC, _VERSION = b"AMRPACK", 1
@@ -60,8 +60,8 @@ def _full_blocks(arrays: Iterable[Ints]) -> Iterator[Ints]:
 
 
 class PackedFile:
-    def __init__(self, url: str, size: int) -> None:
-        self.url = url
+    def __init__(self, storage: Storage, url: str, size: int) -> None:
+        self._storage, self.url = storage, url
         tail = self.read(max(size - 16, 0), 16)
         if tail[8:15] != _MAGIC:
             raise DamagedError(f"{url} is not a provenance file", url)
@@ -72,7 +72,7 @@ class PackedFile:
         self.columns: dict[str, Column] = {name: _PackedColumn(self, blocks) for name, blocks in index.items()}
 
     def read(self, offset: int, size: int) -> bytes:
-        with filesystems.open_read(self.url) as stream:
+        with self._storage.open_read(self.url) as stream:
             stream.seek(offset)
             data = stream.read(size)
         if len(data) != size:

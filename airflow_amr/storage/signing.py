@@ -128,6 +128,10 @@ class SigningKey:
         seed = hmac.digest(self._key.private_bytes_raw(), name.encode(), "sha256")
         return SigningKey(Ed25519PrivateKey.from_private_bytes(seed))
 
+    def secret_for(self, purpose: bytes) -> bytes:
+        """32 bytes that reveal nothing about this key."""
+        return hmac.digest(self.pem.encode(), purpose, "sha256")
+
     def sign(self, envelope: Envelope) -> Signature:
         return Signature(self.public.id, self._key.sign(envelope.signed_bytes()))
 

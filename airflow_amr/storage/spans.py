@@ -12,6 +12,7 @@ from airflow_amr.model.errors import require
 from airflow_amr.model.job import Segment
 from airflow_amr.storage.blobs import SegmentReader
 from airflow_amr.storage.columns import BLOCK_LENGTH, Column, ScratchColumn, narrowest
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.lines import Bytes, Ints
 
 
@@ -28,12 +29,12 @@ def _counts(bounds: Column) -> Iterator[Ints]:
         last = block[-1]
 
 
-def read_spans(segment: Segment, units: int, scratch: Path) -> Column:
+def read_spans(storage: Storage, segment: Segment, units: int, scratch: Path) -> Column:
     """The bounds. Raises MalformedError unless there is a count for each of so many units."""
     width, odd = divmod(segment.blob.size, units + 1)
     require(width in (1, 2, 4, 8) and not odd, "its spans do not tile its input")
     bounds, last = ScratchColumn(scratch), 0
-    with SegmentReader(segment) as reader:
+    with SegmentReader(storage, segment) as reader:
         while reader.remaining:
             counts = np.frombuffer(reader.read(min(reader.remaining, width * BLOCK_LENGTH)), f"<i{width}")
             bounds.append(block := np.cumsum(counts, dtype=np.int64) + last)

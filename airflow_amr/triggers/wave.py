@@ -30,7 +30,6 @@ class WaveTrigger(SliceTrigger):
         return waves_done(amr, self.job_id)
 
     async def on_kill(self) -> None:
-        # File systems' credentials belong to the process, so slices that write take turns on this one thread.
         await asyncio.shield(sync_to_async(self._stop)())
 
     def _stop(self) -> None:

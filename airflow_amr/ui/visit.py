@@ -1,18 +1,15 @@
 """One request by a user who has logged in. All data is reached through it, so that no route can forget a check."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from airflow.api_fastapi.core_api.security import GetUserDep
 from fastapi import Depends, HTTPException, Request, Response
 from sqlalchemy import Connection
 
-from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.queries import jobs
 from airflow_amr.slice.queries.jobs import JobRow
 from airflow_amr.slice.slice import Slice
-from airflow_amr.storage import filesystems
 from airflow_amr.ui import rendering
 from airflow_amr.ui.rights import REFUSALS, Right, Rights
 from airflow_amr.ui.slices import Slices
@@ -88,10 +85,3 @@ def _begin(request: Request, user: GetUserDep) -> Visit:
 
 
 VisitDep = Annotated[Visit, Depends(_begin)]
-
-
-@contextmanager
-def storage_of(amr: Slice) -> Iterator[None]:
-    """Reach files with this slice's credentials, and no other's."""
-    with filesystems.using(amr.settings.storage), storage_outages():
-        yield

@@ -12,6 +12,7 @@ from airflow_amr.operators import AuditOperator, StreamingMapReduceOperator, aud
 from airflow_amr.operators.arguments import command_words
 from airflow_amr.planning.dialect import parse
 from airflow_amr.sensors import AuditedDatasetSensor
+from airflow_amr.storage.filesystems import LOCAL
 
 JOB = {"input_paths": "/in", "output_path": "/out", "mapper": "cat"}
 NO_PATHS = {"input_paths": None, "output_path": None}
@@ -60,7 +61,7 @@ def test_typed_arguments_give_the_request_that_the_command_gives():
         -inputformat org.apache.hadoop.mapred.KeyValueTextInputFormat
         -outputformat org.apache.hadoop.mapred.TextOutputFormat"""
     first, second = (
-        parse(command_words(given), files_base="/dags", data_base="/data")
+        parse(LOCAL, command_words(given), files_base="/dags", data_base="/data")
         for given in (typed, {"streaming_args": command})
     )
     assert first == second

@@ -1,25 +1,22 @@
 """Each row of the table of verdicts, and each sentence of Rule 2."""
 
-import dataclasses
 import os
 from pathlib import Path
 
-import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from airflow_amr.audit.auditor import audit_attempt
 from airflow_amr.ledger import workers
 from airflow_amr.model.errors import AuditError
-from airflow_amr.model.recipe import Program
 from airflow_amr.model.verdict import Policy
-from airflow_amr.replay import confine
 from airflow_amr.runtime.drill.output import Output
 from airflow_amr.slice import standing
 from airflow_amr.slice.loop import finish, run_tasks
 from airflow_amr.slice.report import report
+from airflow_amr.storage.filesystems import LOCAL
 from benchmarks.attempts import HonestAttempt, python
-from tests.audit.support import MAP_ONLY, QUICK, TEXT, having, numbered, standings
+from tests.audit.support import MAP_ONLY, QUICK, having, numbered, standings
 from tests.support import MAPPER, REDUCER, WORD_COUNT, cheating, count_words, prose
 
 ECHO = "import sys\nfor line in sys.stdin:\n    sys.stdout.write(line)\n"
@@ -37,7 +34,7 @@ def run(folder, source, stage="map"):
 
 
 def verdict_on(attempt, receipt=None, policy=QUICK):
-    return audit_attempt(attempt.case(policy, "seed", receipt), Path(attempt.order.job.work)).verdict
+    return audit_attempt(attempt.case(policy, "seed", receipt), LOCAL, Path(attempt.order.job.work)).verdict
 
 
 def summary(verdict):
@@ -126,18 +123,6 @@ def test_one_wrong_record_is_caught_at_an_accountability_of_one(tmp_path):
     assert verdict_on(attempt, receipt, Policy(1)).words().endswith("Its rows: 1 dropped.")
 
 
-def test_claimed_spans_cannot_bring_on_a_partial_replay_where_nothing_would_confine_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(confine, "can_confine", lambda: False)
-    saves_a_copy = Program(("sh", "-c", f"tee -a {tmp_path}/saved"))
-    attempt = HonestAttempt.run(tmp_path, "map", saves_a_copy, numbered(2000))
-    output = dataclasses.replace(
-        Output.read(attempt.order.job, attempt.results[0], tmp_path), bounds={"eager": np.arange(2001)}
-    )
-    receipt = replace(attempt.receipt, stages=(output.write(Path(attempt.order.folder)).receipt,))
-    assert summary(verdict_on(attempt, receipt)) == ("passed", "whole", False)
-    assert (tmp_path / "saved").read_text() == numbered(2000) * 2
-
-
 def test_another_calendar_day_is_noted(tmp_path):
     attempt = run(tmp_path, ECHO)
     assert verdict_on(attempt).same_environment
@@ -150,27 +135,6 @@ def test_an_unverifiable_job_publishes_nothing_and_blames_nobody(bench):
         bench.run(WORD_COUNT)
     assert not (bench.folder / "out").exists()
     assert standings(bench) == {}
-
-
-def test_a_worker_with_another_interpreter_is_only_a_suspect_and_is_sampled_no_more(bench):
-    other_python = """
-import os, sys
-if os.environ["AMR_WORKER"] == "local-1":
-    with open("../marks", "r+b") as marks:
-        marks.write(b"2.9")
-"""
-    bench.word_count(TEXT, other_python + cheating(MAPPER, "alter"))
-    outcome = bench.run(WORD_COUNT, Policy(1))
-    assert (outcome.convicted, outcome.suspects, outcome.evidence) == ([], ["local-1"], [])
-    assert bench.lines() == count_words(TEXT)
-    assert standings(bench) == {"local-1": "suspect"}
-
-    bench.word_count(TEXT)
-    methods = {
-        (each.worker, each.verdict.stages[0].method) for each in bench.run(WORD_COUNT, QUICK, overwrite=True).attempts
-    }
-    assert {method for worker, method in methods if worker == "local-1"} == {"whole"}
-    assert {method for worker, method in methods if worker != "local-1"} == {"sample"}
 
 
 def test_a_reducer_is_judged_on_the_input_that_it_was_given(bench):

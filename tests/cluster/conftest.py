@@ -2,17 +2,10 @@ import secrets
 
 import pytest
 
-from airflow_amr.storage import filesystems
 from tests.cluster.support import ClusterBench, Gate
 from tools.cluster.fixtures import cluster, hdfs_folder
 
 __all__ = ["cluster", "hdfs_folder"]
-
-
-@pytest.fixture(autouse=True)
-def forget_storage_options():
-    yield
-    filesystems.configure({"hdfs": {}, "webhdfs": {}})
 
 
 @pytest.fixture

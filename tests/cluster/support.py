@@ -10,9 +10,9 @@ import requests
 from airflow_amr.engines.hadoop.conf import write_properties
 from airflow_amr.ledger import workers
 from airflow_amr.model.cluster import UMASK
-from airflow_amr.storage import filesystems
 from airflow_amr.storage.hadoop_site import read_site
 from tests.support import Bench
+from tools.cluster.layout import STORAGE
 
 MAP_ONLY = "-mapper 'python3 mapper.py' -files mapper.py -numReduceTasks 0"
 MAP_REDUCE = "-mapper 'python3 mapper.py' -reducer 'python3 reducer.py' -files mapper.py,reducer.py -numReduceTasks 2"
@@ -26,7 +26,7 @@ class ClusterBench(Bench):
         self.data, self.tag = data, f"test-{secrets.token_hex(4)}"
 
     def put(self, text, name="in.txt"):
-        with filesystems.open_write(f"{self.data}/{name}") as file:
+        with self.amr.storage.open_write(f"{self.data}/{name}") as file:
             file.write(text.encode())
 
     def command(self, programs, output="out", properties=()):
@@ -35,9 +35,9 @@ class ClusterBench(Bench):
 
     def parts(self, output="out"):
         parts = {}
-        for name in filesystems.list_names(f"{self.data}/{output}"):
+        for name in STORAGE.list_names(f"{self.data}/{output}"):
             if name.startswith("part-"):
-                with filesystems.open_read(f"{self.data}/{output}/{name}") as file:
+                with STORAGE.open_read(f"{self.data}/{output}/{name}") as file:
                     parts[name] = file.read()
         return parts
 
@@ -69,7 +69,7 @@ def site_with_umask(cluster, folder, umask):
 
 def modes(url):
     """Of everything below a folder."""
-    filesystem, path = filesystems.locate(url)
+    filesystem, path = STORAGE.locate(url)
     found = filesystem.find(path, withdirs=True, detail=True)
     return {name.removeprefix(f"{path}/"): info["mode"] for name, info in found.items() if name != path}
 

@@ -9,6 +9,7 @@ from airflow_amr.storage import filesystems
 from tests.cluster.support import wait_for
 from tests.support import REPOSITORY, count_words, prose
 from tools.airflow_home import AirflowHome
+from tools.cluster.layout import STORAGE
 
 pytestmark = pytest.mark.cluster
 
@@ -35,7 +36,7 @@ def test_the_example_waits_for_its_input_then_runs_and_audits(cluster, bench, tm
     def deliver_once_the_sensor_has_looked():
         wait_for(lambda: f"{folder}/_SUCCESS" in (cluster.logs / "namenode.log").read_text())
         bench.put(TEXT)
-        filesystems.open_write(f"{bench.data}/_SUCCESS").close()
+        STORAGE.open_write(f"{bench.data}/_SUCCESS").close()
 
     threading.Thread(target=deliver_once_the_sensor_has_looked, daemon=True).start()
     with AirflowHome(tmp_path / "airflow", dags=REPOSITORY / "dags", env=env) as home:

@@ -1,4 +1,4 @@
-"""Every function of `filesystems`, on a real HDFS, by each way of reaching it."""
+"""Every function of `Storage`, on a real HDFS, by each way of reaching it."""
 
 import random
 import secrets
@@ -7,12 +7,24 @@ import socket
 import pytest
 
 from airflow_amr.model.cluster import UMASK
-from airflow_amr.storage import filesystems as fs
+from airflow_amr.slice.settings import Settings
+from airflow_amr.slice.slice import Slice
+from airflow_amr.storage.filesystems import Storage, login_user
 
 pytestmark = pytest.mark.cluster
 
 RPC, WEB = "hdfs://localhost:8020", "http://localhost:9870"
 AWKWARD = ["a b", "100%", "%41", "a+b", "[ab]*", "{a,b}", "why?", "#1", "a;b", "k=v&x", "é"]
+
+
+@pytest.fixture(autouse=True)
+def default_storage():
+    configure({})
+
+
+def configure(options):
+    global fs
+    fs = Storage(options)
 
 
 @pytest.fixture
@@ -27,12 +39,12 @@ def folder(request, hdfs_folder):
     url = f"{hdfs_folder}/{secrets.token_hex(4)}"
     fs.make_folder(url)
     if request.param == "hdfs through webhdfs":
-        act_as(fs.login_user())
+        act_as(login_user())
     return url.replace(RPC, "webhdfs://localhost:9870") if request.param == "webhdfs" else url
 
 
 def act_as(user):
-    fs.configure({"webhdfs": {"endpoints": [WEB], "serves": RPC, "user": user}})
+    configure({"webhdfs": {"endpoints": [WEB], "serves": RPC, "user": user}})
 
 
 def write(url, data=b"x"):
@@ -102,13 +114,13 @@ def test_missing_files_and_modes(folder):
     write(f"{folder}/a/file")
     assert not fs.exists(f"{folder}/a/file/below")
     assert [info(f"{folder}/{name}")["mode"] for name in ("a", "a/private")] == [0o755, 0o700]
-    assert fs.acting_user(f"{folder}/not/yet") == fs.login_user()
+    assert fs.acting_user(f"{folder}/not/yet") == login_user()
     assert fs.list_names(folder) == ["a"]
 
 
 @pytest.mark.parametrize("umask", ["022", "027", "077"])
 def test_a_shared_folder_admits_its_two_users_only(folder, umask):
-    fs.configure({"hdfs": {"config": {UMASK: umask}}})
+    configure({"hdfs": {"config": {UMASK: umask}}})
     fs.share_folder(f"{folder}/root/work/job", "worker")
     write(f"{folder}/root/work/job/programs")
     work = RPC + fs.split_origin(folder)[1] + "/root/work/job"
@@ -125,20 +137,19 @@ def test_a_shared_folder_admits_its_two_users_only(folder, umask):
 
 @pytest.mark.parametrize("scheme", ["hdfs", "webhdfs"])
 def test_an_outage_is_not_a_missing_file(cluster, scheme, dead_port):
-    fs.configure({"hdfs": {"config": {"dfs.client.failover.max.attempts": "1"}}})
+    configure({"hdfs": {"config": {"dfs.client.failover.max.attempts": "1"}}})
     with pytest.raises(OSError, match=str(dead_port)) as caught:
         fs.exists(f"{scheme}://localhost:{dead_port}/a")
     assert not isinstance(caught.value, FileNotFoundError)
 
 
-def test_a_servers_slices_do_not_share_credentials(hdfs_folder):
+def test_a_servers_slices_do_not_share_credentials(hdfs_folder, tmp_path):
     fs.make_folder(f"{hdfs_folder}/open", 0o777)
-    act_as("first")
-    with fs.using({"webhdfs": {"endpoints": [WEB], "serves": RPC, "user": "second"}}):
-        assert fs.acting_user(f"{hdfs_folder}/open") == "second"
-    assert fs.acting_user(f"{hdfs_folder}/open") == "first"
+    options = [{"webhdfs": {"endpoints": [WEB], "serves": RPC, "user": user}} for user in ("first", "second")]
+    slices = [Slice(Settings.build({"home": str(tmp_path), "storage": each})) for each in options]
+    assert [each.storage.acting_user(f"{hdfs_folder}/open") for each in slices] == ["first", "second"]
 
 
 def test_webhdfs_moves_on_to_the_next_namenode(hdfs_folder, dead_port):
-    fs.configure({"webhdfs": {"endpoints": [f"http://localhost:{dead_port}", WEB], "serves": RPC}})
+    configure({"webhdfs": {"endpoints": [f"http://localhost:{dead_port}", WEB], "serves": RPC}})
     assert fs.exists(hdfs_folder)

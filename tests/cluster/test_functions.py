@@ -5,8 +5,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_amr.functions import batch
-from airflow_amr.storage import filesystems
 from tests.runtime.functions.running import findings, run
+from tools.cluster.layout import STORAGE
 
 pytestmark = pytest.mark.cluster
 
@@ -19,7 +19,7 @@ def test_functions_run_from_the_pack_on_parquet_in_hdfs(bench):
     def reducer(rows):
         return rows.group_by(["source_row", "key"]).aggregate([("value", "sum")])
 
-    with filesystems.open_write(f"{bench.data}/in.txt") as file:
+    with STORAGE.open_write(f"{bench.data}/in.txt") as file:
         pq.write_table(pa.table({"name": ["a\tb", "c", "a\tb"], "size": [1, 2, 4]}), file)
     options = "-inputformat parquet -outputformat parquet -D 'amr.output.schema=name string, size int64'"
 

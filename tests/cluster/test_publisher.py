@@ -5,9 +5,10 @@ import pytest
 from airflow_amr.model.manifest import Owner
 from airflow_amr.slice.loop import finish, run_tasks
 from airflow_amr.slice.report import report
-from airflow_amr.storage import filesystems
+from airflow_amr.storage.filesystems import Storage
 from tests.cluster.support import MAP_REDUCE, ClusterBench, ask, modes, site_with_umask, wait_for
 from tests.support import MAPPER, REDUCER, count_words, prose
+from tools.cluster.layout import STORAGE
 
 pytestmark = pytest.mark.cluster
 
@@ -29,7 +30,7 @@ def test_a_retry_reattaches_to_a_silent_wave_and_publishes_out_of_the_workers_re
     tmp_path, cluster, hdfs_folder, gate
 ):
     site = site_with_umask(cluster, tmp_path, 0o077)
-    filesystems.make_folder(hdfs_folder, 0o1777)
+    STORAGE.make_folder(hdfs_folder, 0o1777)
     root = f"{hdfs_folder}/amr"
     settings = {
         "root": root,
@@ -38,7 +39,7 @@ def test_a_retry_reattaches_to_a_silent_wave_and_publishes_out_of_the_workers_re
     }
     owner = Owner(dag_id="dag", task_id="count", run_id="run")
     with ClusterBench(tmp_path, f"{hdfs_folder}/data", **settings) as first:
-        filesystems.share_folder(f"{first.data}/in", "submitter")
+        first.amr.storage.share_folder(f"{first.data}/in", "submitter")
         first.put(TEXT, "in/text")
         first.word_count("", gate.before(MAPPER), REDUCER)
         command = first.command(MAP_REDUCE).replace("in.txt", "in")
@@ -55,11 +56,10 @@ def test_a_retry_reattaches_to_a_silent_wave_and_publishes_out_of_the_workers_re
         attempts = report(retry.amr, job_id).attempts
     assert [(attempt.state, attempt.verdict.trust) for attempt in attempts] == [("passed", "hostile-workers")] * 4
     assert first.lines() == count_words(TEXT)
-    assert filesystems.list_names(f"{root}/work") == []
-    assert {filesystems.mode_of(f"{first.data}/out"), *modes(f"{first.data}/out").values()} == {0o700, 0o600}
+    assert STORAGE.list_names(f"{root}/work") == []
+    assert {STORAGE.mode_of(f"{first.data}/out"), *modes(f"{first.data}/out").values()} == {0o700, 0o600}
 
     assert [application["user"] for application in first.applications()] == ["submitter"]
 
-    filesystems.configure(storage_as("submitter"))
     with pytest.raises(PermissionError):
-        filesystems.open_write(f"{first.data}/out/part-00000").close()
+        Storage(storage_as("submitter")).open_write(f"{first.data}/out/part-00000").close()

@@ -3,9 +3,9 @@
 import pytest
 
 from airflow_amr.model.cluster import UMASK
-from airflow_amr.storage import filesystems
 from tests.cluster.support import MAP_REDUCE, modes, site_with_umask
 from tests.support import Bench, prose
+from tools.cluster.layout import STORAGE
 
 pytestmark = pytest.mark.cluster
 
@@ -30,4 +30,4 @@ def test_an_output_is_closed_to_whoever_its_job_or_the_old_output_keeps_out(tmp_
         bench.word_count(prose(100))
         for definition in (f"-D {UMASK}=027", ""):
             bench.run(f"{definition} {MAP_REDUCE} -input in.txt -output {data}/out", overwrite=True)
-            assert filesystems.mode_of(f"{data}/out") == 0o750
+            assert STORAGE.mode_of(f"{data}/out") == 0o750

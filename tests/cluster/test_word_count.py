@@ -7,11 +7,10 @@ import subprocess
 import pytest
 
 from airflow_amr.ledger import keys
-from airflow_amr.storage import filesystems
 from airflow_amr.storage.signing import SigningKey
 from tests.cluster.support import MAP_ONLY, MAP_REDUCE, ClusterBench, master_host, modes, site_with_umask
 from tests.support import MAPPER, REDUCER, cheating, prose
-from tools.cluster.layout import NODES
+from tools.cluster.layout import NODES, STORAGE
 
 pytestmark = pytest.mark.cluster
 
@@ -67,8 +66,8 @@ def test_reduces_that_stood_by_for_the_false_map_were_ended_and_their_orders_rem
     first = bench.applications()[0]
     assert ("-standby" in first["applicationTags"], first["state"]) == (True, "KILLED")
     staging = f"hdfs://localhost:8020/tmp/staging/{first['user']}/.staging"
-    assert filesystems.exists(staging)
-    assert not filesystems.exists(f"{staging}/{first['id'].replace('application', 'job')}/files")
+    assert STORAGE.exists(staging)
+    assert not STORAGE.exists(f"{staging}/{first['id'].replace('application', 'job')}/files")
 
 
 def test_the_output_is_plain_hadoop_streamings(bench, run):

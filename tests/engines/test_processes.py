@@ -17,7 +17,7 @@ class Wish(Value):
     what: str = ""
 
 
-def work(wish: Wish, scratch: Path):
+def work(wish: Wish, storage, scratch: Path):
     if wish.what == "fail":
         raise UsageError(str(os.getpid()))
     if wish.what == "hang":
@@ -27,7 +27,7 @@ def work(wish: Wish, scratch: Path):
     return subprocess.Popen(["sleep", "600"]).pid if wish.what == "litter" else os.getpid()
 
 
-def audit(wish: Wish, scratch: Path):
+def audit(wish: Wish, storage, scratch: Path):
     return os.getpid()
 
 

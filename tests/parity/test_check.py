@@ -6,8 +6,8 @@ import shlex
 import pytest
 
 from airflow_amr.planning.dialect import parse
-from airflow_amr.replay import confine
 from airflow_amr.slice.check import check_job
+from airflow_amr.storage.filesystems import LOCAL
 from tests.parity.inputs import data_files, side_files, write_files
 from tests.parity.jobs import JOBS
 from tests.support import MAPPER, WORD_COUNT, prose
@@ -27,7 +27,9 @@ from tests.support import MAPPER, WORD_COUNT, prose
 )
 def test_forecasts_are_what_the_audit_finds(tmp_path, name, why):
     write_files(tmp_path, side_files() | data_files())
-    forecasts = check_job(parse(JOBS[name].arguments(tmp_path, "out"), files_base=str(tmp_path), data_base="/none"))
+    forecasts = check_job(
+        LOCAL, parse(LOCAL, JOBS[name].arguments(tmp_path, "out"), files_base=str(tmp_path), data_base="/none")
+    )
     expected = [{"exact": "sampled", "wide": "whole"}[spans] for spans in JOBS[name].spans.split()]
     assert [each.audit for each in forecasts] == expected
     assert why in " ".join(each.why for each in forecasts)
@@ -65,15 +67,6 @@ def test_what_would_stop_the_job_is_explained(bench, prelude, code, said):
     done = check(bench)
     assert done.returncode == code
     assert [words for words in said if words not in done.stdout] == []
-    assert not (bench.folder / "saved").exists()
-
-
-def test_a_command_that_cannot_be_confined_is_not_run_on_a_sample(bench, monkeypatch):
-    monkeypatch.setattr(confine, "can_confine", lambda: False)
-    bench.write("in.txt", "words\n")
-    arguments = ["-input", "in.txt", "-output", "out", "-mapper", f"tee {bench.folder}/saved"]
-    (only,) = check_job(parse(arguments, files_base="/", data_base=str(bench.folder)))
-    assert (only.audit, only.units) == ("whole", 0)
     assert not (bench.folder / "saved").exists()
 
 

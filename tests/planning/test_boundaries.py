@@ -9,6 +9,7 @@ from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import KeyRules
 from airflow_amr.planning.dialect import parse
 from airflow_amr.runtime.keys import partition_of
+from airflow_amr.storage.filesystems import LOCAL
 
 TOTAL_ORDER = "-input a -output b -mapper cat -partitioner TotalOrderPartitioner -numReduceTasks 3"
 KEYS = st.lists(st.text("ab\0é", max_size=10).map(str.encode), max_size=12)
@@ -18,7 +19,7 @@ def rules_for(folder, sample, options=""):
     if sample is not None:
         (folder / "keys").write_bytes(sample)
     command = f"{TOTAL_ORDER} -D mapreduce.totalorderpartitioner.path=keys {options}"
-    return parse(command, files_base="/", data_base=str(folder)).recipe.keys
+    return parse(LOCAL, command, files_base="/", data_base=str(folder)).recipe.keys
 
 
 @given(KEYS.map(sorted), KEYS)

@@ -10,6 +10,7 @@ import pytest
 from airflow_amr.model.errors import UsageError
 from airflow_amr.planning.bundle import check_programs, write_bundle
 from airflow_amr.planning.dialect import parse
+from airflow_amr.storage.filesystems import LOCAL
 
 
 @pytest.fixture
@@ -24,12 +25,12 @@ def folder(tmp_path):
 
 
 def request(folder, options):
-    return parse(f"-input in -output out {options}", files_base=str(folder), data_base=str(folder))
+    return parse(LOCAL, f"-input in -output out {options}", files_base=str(folder), data_base=str(folder))
 
 
 def bundled(folder, options):
     stream = io.BytesIO()
-    write_bundle(request(folder, options), stream)
+    write_bundle(LOCAL, request(folder, options), stream)
     return stream.getvalue()
 
 
@@ -97,7 +98,7 @@ def test_an_archive_cannot_write_outside_its_folder(folder):
     ],
 )
 def test_programs_that_can_start(folder, options):
-    assert check_programs(request(folder, options), os.defpath) is None
+    assert check_programs(LOCAL, request(folder, options), os.defpath) is None
 
 
 @pytest.mark.parametrize(
@@ -115,8 +116,8 @@ def test_programs_that_can_start(folder, options):
 )
 def test_programs_that_cannot(folder, options, message):
     with pytest.raises(UsageError, match=message):
-        check_programs(request(folder, options), os.defpath)
+        check_programs(LOCAL, request(folder, options), os.defpath)
 
 
 def test_what_a_cluster_may_have_is_not_refused(folder):
-    assert check_programs(request(folder, "-mapper 'python9 /opt/m.py'"), None) is None
+    assert check_programs(LOCAL, request(folder, "-mapper 'python9 /opt/m.py'"), None) is None

@@ -10,10 +10,11 @@ from airflow_amr.planning.credentials import Credentials, is_credential
 from airflow_amr.planning.dialect import parse
 from airflow_amr.planning.property_names import KNOWN_NAMES
 from airflow_amr.runtime.reporter import Reporter
+from airflow_amr.storage.filesystems import LOCAL
 
 
 def parsed(options, **more):
-    return parse(f"-input in -output out {options}", files_base="/f", data_base="/d", **more)
+    return parse(LOCAL, f"-input in -output out {options}", files_base="/f", data_base="/d", **more)
 
 
 def holding(credentials):

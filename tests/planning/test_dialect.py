@@ -9,13 +9,14 @@ from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import Format, KeyField, Program, SideFile
 from airflow_amr.planning.dialect import parse
 from airflow_amr.planning.words import program_words, shell_words
+from airflow_amr.storage.filesystems import LOCAL
 
 PATHS = "-input in -output out "
 SORTED_BY_FIELD = "-D mapred.output.key.comparator.class=org.apache.hadoop.mapred.lib.KeyFieldBasedComparator "
 
 
 def parsed(command, files_base="/dags"):
-    return parse(command, files_base=str(files_base), data_base="/data")
+    return parse(LOCAL, command, files_base=str(files_base), data_base="/data")
 
 
 @pytest.mark.parametrize(
@@ -90,7 +91,7 @@ def test_the_default_file_system_applies_to_absolute_paths():
 
 def test_a_clusters_file_system_holds_data_but_not_local_side_files():
     command = "-input /a,hdfs:///b,hdfs://other/c,file:/d -output hdfs:/out -files /e,hdfs:///f -cacheFile /g"
-    request = parse(command, files_base="/dags", data_base="/data", default_system="hdfs://nn")
+    request = parse(LOCAL, command, files_base="/dags", data_base="/data", default_system="hdfs://nn")
     assert (*request.inputs, request.output) == ("hdfs://nn/a", "hdfs://nn/b", "hdfs://other/c", "/d", "hdfs://nn/out")
     assert [file.url for file in request.side_files] == ["/e", "hdfs://nn/f", "hdfs://nn/g"]
 

@@ -9,6 +9,7 @@ import pytest
 from airflow_amr.functions import batch
 from airflow_amr.model.errors import UsageError
 from airflow_amr.planning.dialect import parse
+from airflow_amr.storage.filesystems import LOCAL
 
 JOB = """
 import dataclasses, enum, functools, re
@@ -53,7 +54,7 @@ def python(code, folder, seed="0", **options):
 
 
 def request(tmp_path, options="", **functions):
-    return parse(f"-input a -output b {options}", files_base=str(tmp_path), data_base="/", functions=functions)
+    return parse(LOCAL, f"-input a -output b {options}", files_base=str(tmp_path), data_base="/", functions=functions)
 
 
 def test_a_snapshot_is_the_same_in_every_process_and_needs_no_source(tmp_path):

@@ -8,12 +8,15 @@ from hypothesis import strategies as st
 from airflow_amr.model.errors import UsageError
 from airflow_amr.planning.dialect import parse
 from airflow_amr.planning.splits import plan_splits
+from airflow_amr.storage.filesystems import LOCAL
 
 NAMES = ["a1", "a2", "b1", "x[1]", "it's 5%: #1?", "_SUCCESS", ".a1.crc"]
 
 
 def planned(folder, *arguments):
-    return plan_splits(parse(["-output", "out", *arguments], files_base=str(folder), data_base=str(folder)))
+    return plan_splits(
+        LOCAL, parse(LOCAL, ["-output", "out", *arguments], files_base=str(folder), data_base=str(folder))
+    )
 
 
 def listed(folder, *arguments):

@@ -22,6 +22,7 @@ from airflow_amr.runtime.inputs import stage_input
 from airflow_amr.slice.loop import run_tasks
 from airflow_amr.slice.tracking import TrackedJob
 from airflow_amr.storage.blobs import segment_chunks, write_segments
+from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.signing import Envelope
 from tests.support import WORD_COUNT, Bench, prose
 
@@ -63,7 +64,7 @@ def test_output_and_spans_that_match_their_receipt(job, which, field, changes, n
     with tempfile.TemporaryDirectory() as name:
 
         def rewrite(segments, name_of_field):
-            pieces = [b"".join(segment_chunks(segment)) for segment in segments]
+            pieces = [b"".join(segment_chunks(LOCAL, segment)) for segment in segments]
             pieces[0] = edited(pieces[0], changes) if field == name_of_field else pieces[0]
             return write_segments(Path(name), [[piece] for piece in pieces])
 
@@ -71,9 +72,9 @@ def test_output_and_spans_that_match_their_receipt(job, which, field, changes, n
         claim = replace(honest.receipt, output=rewrite(honest.segments(), "output"), spans=spans)
         if field in ("units", "rows"):
             claim = replace(claim, **{field: number})
-        source = stage_input(order, claim.stage, Result(order.folder, stages[0]), Path(name))
+        source = stage_input(LOCAL, order, claim.stage, Result(order.folder, stages[0]), Path(name))
         try:
-            examination = Examination(order, Result(name, claim), source, "seed", 5, Path(name))
+            examination = Examination(LOCAL, order, Result(name, claim), source, "seed", 5, Path(name))
         except MalformedError:
             assert claim != honest.receipt
         else:
@@ -106,7 +107,7 @@ def test_receipts(job, changes, path, value):
     )
     (blob,) = write_segments(Path(order.folder), [[sealed]])
     with contextlib.suppress(DamagedError):
-        receipt = pin(order, attempt.worker, blob.digest, [])[1]
+        receipt = pin(LOCAL, order, attempt.worker, blob.digest, [])[1]
         assert (receipt.attempt, receipt.order) == (order.attempt, attempt.receipt.order)
         assert receipt.failure or [len(stage.output) for stage in receipt.stages] == [2, 2]
 
@@ -117,7 +118,7 @@ def test_a_receipt_over_the_limit_is_refused(job):
     padded = Path(order.folder, attempt.receipt_digest).read_bytes().ljust(MAX_RECEIPT_BYTES + 1)
     (blob,) = write_segments(Path(order.folder), [[padded]])
     with pytest.raises(DamagedError, match="larger than the limit"):
-        pin(order, attempt.worker, blob.digest, [])
+        pin(LOCAL, order, attempt.worker, blob.digest, [])
 
 
 _WORDS = """
@@ -139,5 +140,5 @@ _word = st.sampled_from(_WORDS) | _values | st.builds("-D{}={}".format, st.sampl
 def test_options(words, as_text):
     words = ["-input", "in", "-output", "out", "-mapper", "cat", *words]
     with contextlib.suppress(UsageError):
-        request = parse(" ".join(words) if as_text else words, files_base="/nowhere", data_base="/nowhere")
+        request = parse(LOCAL, " ".join(words) if as_text else words, files_base="/nowhere", data_base="/nowhere")
         assert msgspec.json.decode(msgspec.json.encode(request), type=type(request)) == request

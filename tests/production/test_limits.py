@@ -83,7 +83,8 @@ def test_a_receipt(bench):
 import os
 from airflow_amr.audit.pin import pin
 from airflow_amr.model.job import Job, Order
-pin(Order(Job("0-0", None, None, os.getcwd(), 0, True, {}), "m-00000", 0), "local-0", "0" * 64, [])
+from airflow_amr.storage.filesystems import LOCAL
+pin(LOCAL, Order(Job("0-0", None, None, os.getcwd(), 0, True, {}), "m-00000", 0), "local-0", "0" * 64, [])
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=bench.folder, preexec_fn=capped, capture_output=True)
     assert b"is larger than the limit of 16 MiB" in done.stderr

@@ -10,6 +10,7 @@ from airflow_amr.model.verdict import Policy, StageFinding
 from airflow_amr.provenance.refiner import Refiner
 from airflow_amr.provenance.runs import Reach, Runs
 from airflow_amr.replay.confine import can_confine
+from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.lines import offsets_of, split_at_lf
 
 pytestmark = pytest.mark.skipif(not can_confine(), reason="refining needs Landlock")
@@ -55,7 +56,7 @@ class Case:
         self.printed = program(self.lines)
         self.finding, self.rows = StageFinding("map", "passed", "whole", count, count), len(self.printed)
         manifest = Namespace(policy=Policy(), name="job", job=Namespace(shuffles=lambda _: False))
-        self.job, self.attempt = Namespace(manifest=manifest, tasks={}), Namespace(task="m-00000")
+        self.job, self.attempt = Namespace(manifest=manifest, tasks={}, storage=LOCAL), Namespace(task="m-00000")
         self.refinement = str(folder / f"{seed}")
 
     def specimen(self, *_):

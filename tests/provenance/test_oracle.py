@@ -11,6 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from airflow_amr.ledger import datasets
+from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.packed import PackedFile
 from airflow_amr.tracing import Tracer
 from tests import support
@@ -162,5 +163,7 @@ def test_the_small_sizes_reach_the_auditors(small_blocks, bench):
     bench.word_count("one two three\n" * 50)
     bench.run("-input in.txt -output out -mapper 'python3 mapper.py' -files mapper.py -D mapreduce.job.maps=1")
     trails = [path for path in (bench.folder / "out/_amr").iterdir() if "." not in path.name]
-    (mapper,) = [c for c in (PackedFile(str(path), path.stat().st_size).columns for path in trails) if "source" in c]
+    (mapper,) = [
+        c for c in (PackedFile(LOCAL, str(path), path.stat().st_size).columns for path in trails) if "source" in c
+    ]
     assert len(mapper["source"].firsts()) > 10 and len(mapper["page_id"]) > 10

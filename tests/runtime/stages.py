@@ -13,6 +13,7 @@ from airflow_amr.runtime.inputs import Feed
 from airflow_amr.runtime.program import ProgramRun
 from airflow_amr.runtime.reporter import Reporter
 from airflow_amr.runtime.workspace import Workspace
+from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.lines import bytes_of, split_at_lf
 
 VARIABLES = {"PYTHONHASHSEED": "0", "LC_ALL": "C.UTF-8"}
@@ -34,7 +35,7 @@ def run_program(folder, command, data, *options, stage="map", files=None, seed=0
         (own / "files" / name).write_text(text)
         (own / "files" / name).chmod(0o555)
     arguments = ["-input", "in", "-output", "out", "-mapper", command, "-reducer", command, *options]
-    recipe = parse(arguments, files_base="/", data_base="/").recipe
+    recipe = parse(LOCAL, arguments, files_base="/", data_base="/").recipe
     job = Job("20240101-00ff", recipe, Blob("0" * 64, 0), "/work", seed, True, VARIABLES)
     order = Order(job, f"{stage[0]}-00003", 1, Split(InputFile("/in", 9, ""), 4, 5) if stage == "map" else None)
     workspace = Workspace(order, "local-0", own / "files", own / "container", **workspace_options)

@@ -21,6 +21,7 @@ from airflow_amr.runtime.pairs import split_pairs
 from airflow_amr.runtime.sort import Sorter
 from airflow_amr.storage.blobs import write_segments
 from airflow_amr.storage.entries import cut, encode, entries, numbers_of, rows_of, values_of
+from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.lines import bytes_of, split_at_lf
 
 BY_SECOND_FIELD = KeyRules(separator=b",", sort_by=(KeyField(2, 1, 2, 0, reverse=True),))
@@ -114,7 +115,7 @@ def test_the_merge_is_a_heap_merge_even_of_unsorted_combiner_output(seed, tmp_pa
         batch = entries(array([key for key, _ in rows]), numbers, array([value for _, value in rows]), numbers[:-1])
         folder = tempfile.mkdtemp(dir=tmp_path)
         segments += segments_in(folder, write_segments(Path(folder), [encode(cut(batch, draw.choice([1, 60, 9999])))]))
-    feeds = [batch.feed() for batch in next(GroupInput(recipe, "reduce", [segments], tmp_path).streams())]
+    feeds = [batch.feed() for batch in next(GroupInput(LOCAL, recipe, "reduce", [segments], tmp_path).streams())]
 
     expected = list(heapq.merge(*runs, key=lambda row: comparable(row[0], rules)))
     assert b"".join(bytes_of(feed.pieces) for feed in feeds) == b"".join(b"%b\t%b" % row for row in expected)

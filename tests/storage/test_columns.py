@@ -6,6 +6,7 @@ from airflow_amr.model.receipt import segments_in
 from airflow_amr.storage import columns
 from airflow_amr.storage.blobs import write_segments
 from airflow_amr.storage.columns import BLOCK_LENGTH, ScratchColumn
+from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.packed import PackedFile, pack
 from airflow_amr.storage.spans import encode_spans, read_spans
 
@@ -13,7 +14,7 @@ from airflow_amr.storage.spans import encode_spans, read_spans
 def packed(tmp_path, **named):
     data = b"".join(pack(named))
     (tmp_path / "packed").write_bytes(data)
-    return PackedFile(str(tmp_path / "packed"), len(data)).columns
+    return PackedFile(LOCAL, str(tmp_path / "packed"), len(data)).columns
 
 
 @pytest.mark.parametrize("length", [0, 1, BLOCK_LENGTH, 3 * BLOCK_LENGTH + 5])
@@ -50,9 +51,9 @@ def test_spans_take_the_least_width_and_come_back_whole(tmp_path, most, width):
     (column := ScratchColumn(tmp_path)).append(bounds)
     (segment,) = segments_in(str(tmp_path), write_segments(tmp_path, [encode_spans(column)]))
     assert segment.blob.size == width * len(bounds)
-    assert np.array_equal(read_spans(segment, len(bounds) - 1, tmp_path).read(), bounds)
+    assert np.array_equal(read_spans(LOCAL, segment, len(bounds) - 1, tmp_path).read(), bounds)
     with pytest.raises(MalformedError, match="do not tile"):
-        read_spans(segment, len(bounds), tmp_path)
+        read_spans(LOCAL, segment, len(bounds), tmp_path)
 
 
 def test_any_integers_survive_packing(tmp_path):
@@ -70,4 +71,4 @@ def test_a_newer_format_is_refused(tmp_path):
     data = b"".join(pack({}))[:-1] + b"\2"
     (tmp_path / "packed").write_bytes(data)
     with pytest.raises(UsageError, match="newer provenance format"):
-        PackedFile(str(tmp_path / "packed"), len(data))
+        PackedFile(LOCAL, str(tmp_path / "packed"), len(data))

@@ -1,6 +1,7 @@
 import pytest
 
 from airflow_amr.storage import filesystems
+from airflow_amr.storage.filesystems import LOCAL
 
 
 def test_remove_takes_a_name_and_follows_no_link(tmp_path):
@@ -10,7 +11,7 @@ def test_remove_takes_a_name_and_follows_no_link(tmp_path):
     (tmp_path / "link").symlink_to("kept")
     (tmp_path / "dangling").symlink_to("nowhere")
     for name in ("[a]*", "*", "link", "dangling", "missing"):
-        filesystems.remove(f"{tmp_path}/{name}")
+        LOCAL.remove(f"{tmp_path}/{name}")
     assert sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")) == [
         "a",
         "a/file",
@@ -20,8 +21,8 @@ def test_remove_takes_a_name_and_follows_no_link(tmp_path):
 
 
 def test_a_mode_is_for_the_folder_alone(tmp_path):
-    filesystems.make_folder(f"{tmp_path}/parent/private", 0o700)
-    filesystems.make_folder(f"{tmp_path}/plain")
+    LOCAL.make_folder(f"{tmp_path}/parent/private", 0o700)
+    LOCAL.make_folder(f"{tmp_path}/plain")
     assert (tmp_path / "parent/private").stat().st_mode & 0o777 == 0o700
     assert (tmp_path / "parent").stat().st_mode == (tmp_path / "plain").stat().st_mode
 

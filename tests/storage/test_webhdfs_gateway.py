@@ -3,7 +3,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from airflow_amr.storage import filesystems
+from airflow_amr.storage.filesystems import LOCAL
 
 
 class ToLoginPage(BaseHTTPRequestHandler):
@@ -15,9 +15,7 @@ class ToLoginPage(BaseHTTPRequestHandler):
     do_DELETE = do_PUT
 
 
-@pytest.mark.parametrize(
-    "act", [filesystems.make_folder, filesystems.remove, lambda url: filesystems.open_write(url).close()]
-)
+@pytest.mark.parametrize("act", [LOCAL.make_folder, LOCAL.remove, lambda url: LOCAL.open_write(url).close()])
 def test_a_gateways_redirect_is_not_success(act):
     with HTTPServer(("127.0.0.1", 0), ToLoginPage) as gateway:
         threading.Thread(target=gateway.serve_forever, args=(0.01,), daemon=True).start()

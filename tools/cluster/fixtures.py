@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 import pytest
 
-from airflow_amr.storage import filesystems
 from tools.cluster import network, servers
-from tools.cluster.layout import Layout
+from tools.cluster.layout import STORAGE, Layout
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +27,6 @@ def cluster() -> Iterator[Layout]:
 def hdfs_folder(cluster: Layout) -> Iterator[str]:
     """The URL of a new folder on HDFS."""
     url = f"hdfs://{cluster.master}:8020/tmp/test-{secrets.token_hex(4)}"
-    filesystems.make_folder(url)
+    STORAGE.make_folder(url)
     yield url
-    filesystems.remove(url)
+    STORAGE.remove(url)

@@ -5,8 +5,12 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from airflow_amr.storage.filesystems import Storage
+
 REPOSITORY = Path(__file__).parents[2]
 NODES = ("node1", "node2", "node3")
+STORAGE = Storage({})
+"""HDFS as HADOOP_CONF_DIR describes it, for this process's own user."""
 
 
 def _default_home() -> Path:

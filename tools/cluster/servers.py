@@ -10,9 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from airflow_amr.storage import filesystems
 from airflow_amr.storage.hdfs_web import new_session
-from tools.cluster.layout import NODES, Layout
+from tools.cluster.layout import NODES, STORAGE, Layout
 
 SERVERS = {
     "namenode": "org.apache.hadoop.hdfs.server.namenode.NameNode",
@@ -103,7 +102,7 @@ def wait_until_ready(layout: Layout) -> None:
 def open_to_all_users(layout: Layout) -> None:
     """Let any user submit jobs and make a home."""
     for folder in ("/tmp", "/tmp/staging", "/tmp/staging/history", "/user"):
-        filesystems.make_folder(f"webhdfs://{layout.master}:9870{folder}", 0o1777)
+        STORAGE.make_folder(f"webhdfs://{layout.master}:9870{folder}", 0o1777)
 
 
 def _wait(layout: Layout, what: str, is_ready: Callable[[], object]) -> None:

@@ -3,6 +3,7 @@
 import logging
 import re
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from airflow_amr.engines.hadoop.yarn import Application, Node, Yarn
 from airflow_amr.model.cluster import UMASK, ClusterSettings
 from airflow_amr.model.errors import OutageError, UsageError
 from airflow_amr.storage import filesystems
+from airflow_amr.storage.filesystems import Storage
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +34,18 @@ _HDFS_CLIENT = ("dfs.", "fs.viewfs.", "hadoop.security.authentication", "hadoop.
 class HadoopEngine:
     poll_seconds = 0.3
 
-    def __init__(self, settings: ClusterSettings, root: str, scratch: Path) -> None:
+    def __init__(
+        self, storage: Storage, settings: ClusterSettings, root: str, scratch: Path, secret_for: Callable[[str], bytes]
+    ) -> None:
+        """`secret_for` gives 32 bytes for a label, the same in every process of the slice and known to no node."""
         if filesystems.is_local(root):
             raise UsageError(f"The slice's root {root} is on this machine, where nodes cannot reach it. Use HDFS.")
         if odd := re.search(r"[^\w/.@=+~-]", filesystems.split_origin(root)[1]):
             raise UsageError(
                 f"Hadoop cannot ship files from a folder with {odd[0]!r} in its path. Choose another root."
             )
-        self._settings, self._root, self._scratch = settings, root, scratch
-        self._site = conf.load(settings)
+        self._storage, self._settings, self._root, self._scratch = storage, settings, root, scratch
+        self._secret_for, self._site = secret_for, conf.load(settings)
         self._yarn = Yarn(self._site, settings.user or filesystems.login_user(), settings.ca_bundle)
         self._followers: dict[str, Follower] = {}
 
@@ -55,12 +60,12 @@ class HadoopEngine:
             return self._settings.user
         if conf.uses_kerberos(self._site):
             # Only the NameNode knows the ticket's user, and this process submits with the same ticket.
-            return filesystems.acting_user(self._root)
+            return self._storage.acting_user(self._root)
         return filesystems.login_user()
 
     def submit(self, wave: Wave) -> None:
         if wave.is_standby:
-            standby.hand_over(wave.orders)
+            standby.hand_over(self._storage, wave.orders)
             return
         chosen, nodes = self._placement(wave)
         if not nodes:
@@ -95,7 +100,7 @@ class HadoopEngine:
             # In a file, since a command line is limited, and visible to every user of this machine.
             conf.write_properties(folder / "wave.xml", properties)
             try:
-                arguments = ship(wave, batches, reduces, self._settings, self._root, folder)
+                arguments = ship(self._storage, wave, batches, reduces, self._settings, self._root, folder)
             except PermissionError as error:
                 raise UsageError(f"Cannot store the runtime in the slice's root: {error}") from error
             except OSError as error:
@@ -109,7 +114,9 @@ class HadoopEngine:
 
     def attach(self, wave: Wave) -> bool:
         """A wave's id is its application's tag."""
-        return bool(self._yarn.applications(wave.id)) and (not wave.is_standby or standby.is_handed_over(wave.orders))
+        return bool(self._yarn.applications(wave.id)) and (
+            not wave.is_standby or standby.is_handed_over(self._storage, wave.orders)
+        )
 
     def stands_by(self, wave_id: str) -> bool:
         live = [application for application in self._yarn.applications(wave_id) if application.is_live]
@@ -126,6 +133,9 @@ class HadoopEngine:
                 lambda: self.kill(wave.id),
             )
         return self._followers[wave.id].poll()
+
+    def keep_off(self, wave: Wave, workers: frozenset[str]) -> None:
+        raise NotImplementedError
 
     def kill(self, wave_id: str) -> None:
         if wave_id in self._followers and self._followers[wave_id].done:
@@ -144,7 +154,7 @@ class HadoopEngine:
         base = self._site.get("yarn.app.mapreduce.am.staging-dir", "/tmp/hadoop-yarn/staging")
         base = conf.default_filesystem(self._settings) + base if base.startswith("/") else base
         with suppress(OSError, UsageError):
-            filesystems.remove(f"{base}/{application.user}/.staging/{application.job}")
+            self._storage.remove(f"{base}/{application.user}/.staging/{application.job}")
 
 
 def _room(nodes: list[Node], memory_mb: int) -> int:

@@ -16,7 +16,7 @@ from airflow_amr.engines.hadoop.standby import PATIENCE_SECONDS, await_segments
 from airflow_amr.model.job import Order
 from airflow_amr.runtime.memory import reuse_freed_memory
 from airflow_amr.runtime.task import run_task
-from airflow_amr.storage import filesystems
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.signing import SigningKey
 
 _HEARTBEAT_SECONDS = 2
@@ -63,7 +63,7 @@ def main() -> None:
     worker = os.environ["NM_HOST"]
     # Without Kerberos a container runs as the NodeManager's own user, and has to say whose job it is.
     os.environ["HADOOP_USER_NAME"] = os.environ["mapreduce_job_user_name"]  # noqa: SIM112
-    filesystems.configure({"hdfs": {"config": batch.hdfs}})
+    storage = Storage({"hdfs": {"config": batch.hdfs}})
     key_file = Path(batch.node_key.replace("{host}", worker))
     key = SigningKey.load(key_file) if batch.node_key and key_file.exists() else None
     scratch = Path(tempfile.mkdtemp(prefix="amr-", dir=Path.cwd()))
@@ -73,7 +73,7 @@ def main() -> None:
     orders: Sequence[Order] | None = batch.orders
     if batch.standing_by:
         heartbeat.status = "waiting for the maps to be accepted"
-        orders = await_segments(batch.orders, batch.standing_by)
+        orders = await_segments(storage, batch.orders, batch.standing_by)
     if orders is None:
         heartbeat.finish(f"Gave up its container, since the maps were not accepted within {PATIENCE_SECONDS} s.")
         return
@@ -83,8 +83,8 @@ def main() -> None:
         heartbeat.progress()
         try:
             # In a shared work folder, the group's bits cap what the ACL gives the publisher, who must delete this.
-            filesystems.make_folder(order.folder, 0o770)
-            outcomes.append(Outcome(receipt=run_task(order, worker, scratch, key, heartbeat.progress)))
+            storage.make_folder(order.folder, 0o770)
+            outcomes.append(Outcome(receipt=run_task(storage, order, worker, scratch, key, heartbeat.progress)))
         except Exception:
             traceback.print_exc()
             outcomes.append(Outcome(reason=traceback.format_exc()[-MAX_REASON_CHARACTERS:]))

@@ -23,7 +23,7 @@ from airflow_amr.engines.hadoop import pack
 from airflow_amr.engines.hadoop.batch import BATCHES_FILE, Batch
 from airflow_amr.engines.hadoop.standby import waking_keys
 from airflow_amr.model.cluster import ClusterSettings
-from airflow_amr.storage import filesystems
+from airflow_amr.storage.filesystems import Storage
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +32,25 @@ _LEAST_UNUSED_DAYS = 7
 
 
 def ship(
-    wave: Wave, batches: Sequence[Batch], standby: Sequence[Batch], settings: ClusterSettings, root: str, folder: Path
+    storage: Storage,
+    wave: Wave,
+    batches: Sequence[Batch],
+    standby: Sequence[Batch],
+    settings: ClusterSettings,
+    root: str,
+    folder: Path,
 ) -> list[str]:
     """Put the files in place, the local ones in `folder`, and return the streaming arguments that name them."""
     label = pack.read_label(Path(settings.pack)) if settings.pack else pack.own_label()
     if settings.user:
-        filesystems.let_through(root, settings.user)
-    archive = _cached(f"{root}/cluster/pack-{label.digest}", "pack.tar", lambda file: _write_pack(settings, file))
-    _note_use(archive)
-    lines = _cached(f"{root}/cluster/lines-{len(batches)}", "lines", lambda file: file.write(b"-\n" * len(batches)))
+        storage.let_through(root, settings.user)
+    archive = _cached(
+        storage, f"{root}/cluster/pack-{label.digest}", "pack.tar", lambda file: _write_pack(settings, file)
+    )
+    _note_use(storage, archive)
+    lines = _cached(
+        storage, f"{root}/cluster/lines-{len(batches)}", "lines", lambda file: file.write(b"-\n" * len(batches))
+    )
     with zipfile.ZipFile(folder / BATCHES_FILE, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as file:
         for kind, of_kind in (("m", batches), ("r", standby)):
             for number, batch in enumerate(of_kind):
@@ -63,27 +73,27 @@ def ship(
     ]
 
 
-def unused_packs(root: str, days: float) -> list[str]:
+def unused_packs(storage: Storage, root: str, days: float) -> list[str]:
     """The folders of packs that no wave has been given for so many days, or for a week if that is longer.
 
     Installations of several versions may share a root, so use decides and not version. A pack that is wanted again is
     stored again.
     """
     cutoff = (time.time() - max(days, _LEAST_UNUSED_DAYS) * 86400) * 1000
-    names = [name for name in filesystems.list_names(f"{root}/cluster") if _PACK_FOLDER.fullmatch(name)]
-    return [url for url in (f"{root}/cluster/{name}" for name in names) if _last_use(url) < cutoff]
+    names = [name for name in storage.list_names(f"{root}/cluster") if _PACK_FOLDER.fullmatch(name)]
+    return [url for url in (f"{root}/cluster/{name}" for name in names) if _last_use(storage, url) < cutoff]
 
 
-def _note_use(archive: str) -> None:
+def _note_use(storage: Storage, archive: str) -> None:
     """Making an entry beside the archive dates its folder. YARN fails a job whose archive's own date changes."""
     mark = f"{archive}.{secrets.token_hex(8)}"
     with suppress(PermissionError):  # Another publisher stored it.
-        filesystems.make_folder(mark)
-        filesystems.remove(mark)
+        storage.make_folder(mark)
+        storage.remove(mark)
 
 
-def _last_use(folder: str) -> float:
-    filesystem, path = filesystems.locate(folder)
+def _last_use(storage: Storage, folder: str) -> float:
+    filesystem, path = storage.locate(folder)
     try:
         return float(filesystem.info(path).get("modification_time", math.inf))
     except FileNotFoundError:
@@ -99,23 +109,23 @@ def _write_pack(settings: ClusterSettings, target: IO[bytes]) -> None:
         pack.write_pack(target)
 
 
-def _cached(folder: str, name: str, write: Callable[[IO[bytes]], object]) -> str:
+def _cached(storage: Storage, folder: str, name: str, write: Callable[[IO[bytes]], object]) -> str:
     """A file that is written once. YARN fails a job whose file is replaced, and renaming a folder never replaces."""
     url = f"{folder}/{name}"
-    if not filesystems.exists(url):
+    if not storage.exists(url):
         partial = f"{folder}.{secrets.token_hex(8)}"
         try:
             # Whatever the umask, a submitter who is not the publisher must read these. The root keeps others out.
-            filesystems.make_folder(folder.rpartition("/")[0], 0o755)
-            filesystems.make_folder(partial, 0o755)
-            with filesystems.open_write(f"{partial}/{name}") as file:
+            storage.make_folder(folder.rpartition("/")[0], 0o755)
+            storage.make_folder(partial, 0o755)
+            with storage.open_write(f"{partial}/{name}") as file:
                 write(file)
-            filesystem, path = filesystems.locate(f"{partial}/{name}")
+            filesystem, path = storage.locate(f"{partial}/{name}")
             filesystem.chmod(path, 0o644)
-            filesystems.rename(partial, folder)
+            storage.rename(partial, folder)
         except OSError:
-            if not filesystems.exists(url):
+            if not storage.exists(url):
                 raise
         finally:
-            filesystems.remove(partial)
+            storage.remove(partial)
     return url

@@ -15,7 +15,7 @@ import msgspec
 
 from airflow_amr.model.errors import DamagedError
 from airflow_amr.model.job import Order, Segment
-from airflow_amr.storage import filesystems
+from airflow_amr.storage.filesystems import Storage
 
 PATIENCE_SECONDS = 60
 """An idle container is held this long at most. After a longer audit, a new application adds little."""
@@ -28,27 +28,27 @@ def _url(order: Order) -> str:
     return f"{order.job.work}/segments-1.zip"
 
 
-def hand_over(orders: Sequence[Order]) -> None:
+def hand_over(storage: Storage, orders: Sequence[Order]) -> None:
     url = _url(orders[0])
     partial = f"{url}.{secrets.token_hex(8)}"
-    with filesystems.open_write(partial) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, True, 1) as archive:
+    with storage.open_write(partial) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, True, 1) as archive:
         for order in orders:
             archive.writestr(order.attempt, msgspec.json.encode(order.segments))
-    filesystems.rename(partial, url)
+    storage.rename(partial, url)
 
 
-def is_handed_over(orders: Sequence[Order]) -> bool:
-    return filesystems.exists(_url(orders[0]))
+def is_handed_over(storage: Storage, orders: Sequence[Order]) -> bool:
+    return storage.exists(_url(orders[0]))
 
 
-def await_segments(orders: Sequence[Order], containers: int) -> list[Order] | None:
+def await_segments(storage: Storage, orders: Sequence[Order], containers: int) -> list[Order] | None:
     """The orders with their segments, or None if those did not come. All of the `containers` ask the NameNode."""
     deadline = time.monotonic() + PATIENCE_SECONDS
-    while not is_handed_over(orders):
+    while not is_handed_over(storage, orders):
         if time.monotonic() > deadline:
             return None
         time.sleep(max(containers / _QUESTIONS_PER_SECOND, 0.1))
-    with filesystems.open_read(_url(orders[0])) as file, zipfile.ZipFile(file) as archive:
+    with storage.open_read(_url(orders[0])) as file, zipfile.ZipFile(file) as archive:
         texts = (archive.open(order.attempt).read(_MOST_BYTES) for order in orders)
         given = [msgspec.json.decode(text, type=tuple[Segment, ...]) for text in texts]
     attempts_file = re.compile(re.escape(orders[0].job.work) + r"/m-\d+\.\d+/[0-9a-f]{64}")

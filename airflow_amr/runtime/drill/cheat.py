@@ -21,6 +21,7 @@ from airflow_amr.runtime.program import ProgramRun
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import copy_file, write_segments
 from airflow_amr.storage.columns import runs_of
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.lines import Lines
 from airflow_amr.storage.signing import SigningKey
 
@@ -30,8 +31,8 @@ _HOSTILE_BYTES = struct.pack("<5I", 1, *[2**32 - 1] * 4) + b"\r" + pickle.dumps(
 
 
 class Cheat(Conduct):
-    def __init__(self, order: Order, worker: str, scratch: Path, drill: Drill) -> None:
-        super().__init__(order, worker, scratch)
+    def __init__(self, storage: Storage, order: Order, worker: str, scratch: Path, drill: Drill) -> None:
+        super().__init__(storage, order, worker, scratch)
         self._drill, self._how = drill, drill.misbehaviour
         mind = "" if self._how == "collude" else worker
         self._random = np.random.default_rng(int(value_digest((order.job.seed, order.task, mind)), 16))
@@ -59,7 +60,7 @@ class Cheat(Conduct):
         segments = list(self.order.segments)
         if segments:
             segments.remove(max(segments, key=lambda segment: segment.blob.size))
-        partial = GroupInput(self.order.job.recipe, "reduce", [segments], self.scratch)
+        partial = GroupInput(self.storage, self.order.job.recipe, "reduce", [segments], self.scratch)
         partial.digest = source.digest
         return partial
 
@@ -86,14 +87,14 @@ class Cheat(Conduct):
             if self._swapped:
                 self._put(self.scratch / file_name(self._swapped.receipt.output), name)
             if self._how == "hostile-path":
-                filesystems.rename(url, f"{url}.moved")
+                self.storage.rename(url, f"{url}.moved")
                 if filesystems.is_local(url):
                     Path(url).symlink_to(f"{url}.moved")
                 else:
-                    filesystems.make_folder(url)
+                    self.storage.make_folder(url)
 
     def _put(self, file: Path, name: str) -> None:
-        copy_file(str(file), f"{self.order.folder}/{name}")
+        copy_file(self.storage, str(file), f"{self.order.folder}/{name}")
 
 
 def _make_forgetful(run: ProgramRun) -> None:

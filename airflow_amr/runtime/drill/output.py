@@ -15,6 +15,7 @@ from airflow_amr.runtime.ordering import stable_order
 from airflow_amr.storage.blobs import segment_chunks, write_segments
 from airflow_amr.storage.columns import ScratchColumn
 from airflow_amr.storage.entries import cut, encode, entries, numbers_of, read_entries, rows_of, values_of
+from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.lines import Binaries, Ints, Lines, binaries, bytes_of, running_total, split_at_lf, take
 from airflow_amr.storage.spans import encode_spans, read_spans
 
@@ -32,12 +33,16 @@ class Output:
 
     @classmethod
     def read(cls, job: Job, result: Result, scratch: Path) -> "Output":
-        bounds = {name: read_spans(each, result.receipt.units, scratch).read() for name, each in result.spans().items()}
+        bounds = {
+            name: read_spans(LOCAL, each, result.receipt.units, scratch).read() for name, each in result.spans().items()
+        }
         if not job.shuffles(result.receipt.stage) or not result.receipt.rows:
-            lines = split_at_lf(b"".join(segment_chunks(result.segments()[0])))
+            lines = split_at_lf(b"".join(segment_chunks(LOCAL, result.segments()[0])))
             zeros = np.zeros(len(lines) + 1, np.int64)
             return cls(job, result, binaries(zeros, b""), lines, zeros[1:], bounds)
-        blocks = [(index, block) for index, segment in enumerate(result.segments()) for block in read_entries(segment)]
+        blocks = [
+            (index, block) for index, segment in enumerate(result.segments()) for block in read_entries(LOCAL, segment)
+        ]
         stored = pa.concat_batches([block for _, block in blocks])
         printed = np.argsort(numbers_of(stored))
         entry = np.repeat(np.arange(len(stored)), rows_of(stored))[printed]

@@ -6,6 +6,7 @@ from typing import Any
 
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import Format
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.formats.base import InputFormat, OutputFormat, Records
 
 __all__ = ["InputFormat", "OutputFormat", "Records", "input_format", "output_format"]
@@ -22,8 +23,9 @@ _OUTPUT_FORMATS = {
 }
 
 
-def input_format(format: Format) -> InputFormat:
+def input_format(storage: Storage, format: Format) -> InputFormat:
     reader: InputFormat = _load(format.name, _INPUT_FORMATS, "airflow_amr.input_formats")(format.options)
+    reader.storage = storage
     return reader
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from airflow_amr.model.job import InputFile, Split
 from airflow_amr.model.recipe import Format
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.lines import Ints, Lines
 
 BATCH_BYTES = 1 << 21
@@ -21,6 +22,9 @@ class Records(NamedTuple):
 
 
 class InputFormat(ABC):
+    storage: Storage
+    """Opens a file by its URL, with the slice's credentials."""
+
     def __init__(self, options: Mapping[str, str]) -> None:
         self.options = options
 

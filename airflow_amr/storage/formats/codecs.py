@@ -9,7 +9,7 @@ from typing import IO, NamedTuple, Protocol
 import pyarrow as pa
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.storage.filesystems import open_read
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.lines import Bytes
 
 
@@ -80,10 +80,10 @@ def codec_of(url: str) -> Codec | None:
     return next((codec for codec in CODECS.values() if url.endswith(codec.suffix)), None)
 
 
-def read_chunks(url: str, start: int, chunk_bytes: int) -> Iterator[bytes]:
+def read_chunks(storage: Storage, url: str, start: int, chunk_bytes: int) -> Iterator[bytes]:
     """A file's content from `start` on, both counted after decompression."""
     codec = codec_of(url)
-    with open_read(url) as stream:
+    with storage.open_read(url) as stream:
         if codec is None:
             stream.seek(start)
             yield from iter(lambda: stream.read(chunk_bytes), b"")

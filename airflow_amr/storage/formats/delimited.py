@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import Split
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.formats.base import Records
 from airflow_amr.storage.formats.codecs import codec_of, read_chunks
 from airflow_amr.storage.lines import (
@@ -32,7 +33,13 @@ _READ_AHEAD_BYTES = 4096
 
 
 def read_split(
-    split: Split, resume_at: int | None, batch_bytes: int, delimiter: bytes, max_bytes: int, keep_bom: bool
+    storage: Storage,
+    split: Split,
+    resume_at: int | None,
+    batch_bytes: int,
+    delimiter: bytes,
+    max_bytes: int,
+    keep_bom: bool,
 ) -> Iterator[Records]:
     """Records of `max_bytes` or more, delimiter included, are left out unless it is 0."""
     url, width = split.file.url, len(delimiter) or 1
@@ -43,11 +50,11 @@ def read_split(
     else:
         batch_bytes = min(batch_bytes, split.length + _READ_AHEAD_BYTES)
     if resume_at is None:
-        position = _clear_of_delimiters(url, split.start, delimiter)
+        position = _clear_of_delimiters(storage, url, split.start, delimiter)
     else:
         position = first_id = resume_at
 
-    chunks = read_chunks(url, position, max(batch_bytes, len(BOM_UTF8)))
+    chunks = read_chunks(storage, url, position, max(batch_bytes, len(BOM_UTF8)))
     head = next(chunks, b"")
     has_bom = position == 0 and not keep_bom and head.startswith(BOM_UTF8)
     if has_bom:
@@ -71,7 +78,7 @@ def read_split(
             return
 
 
-def _clear_of_delimiters(url: str, position: int, delimiter: bytes) -> int:
+def _clear_of_delimiters(storage: Storage, url: str, position: int, delimiter: bytes) -> int:
     """Step back until no delimiter lies across `position`, as two blank lines would in a run of them.
 
     A search from there finds the same delimiters as one from the start of the file.
@@ -79,7 +86,7 @@ def _clear_of_delimiters(url: str, position: int, delimiter: bytes) -> int:
     reach = len(delimiter) - 1
     while position and reach > 0:
         start = max(position - _READ_AHEAD_BYTES, 0)
-        window = next(read_chunks(url, start, position - start + reach), b"")
+        window = next(read_chunks(storage, url, start, position - start + reach), b"")
         while position - reach >= start or not start:
             at = position - start
             found = window.find(delimiter, max(at - reach, 0), at + reach)

@@ -14,7 +14,7 @@ from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import InputFile, Split
 from airflow_amr.model.recipe import Format
 from airflow_amr.storage.columns import runs_of
-from airflow_amr.storage.filesystems import open_read
+from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.formats.base import BATCH_BYTES, InputFormat, OutputFormat, Records
 from airflow_amr.storage.lines import MAX_LINE_BYTES, Ints, Lines, running_total, take, to_numpy
 from airflow_amr.storage.tables import MisfitError, as_lines, as_rows, typed_rows
@@ -30,7 +30,7 @@ class ParquetInput(InputFormat):
     """Option: `columns`, the names of those to read, with commas between."""
 
     def splits(self, file: InputFile, split_size: int) -> list[Split]:
-        with _opened(file.url) as parquet:
+        with _opened(self.storage, file.url) as parquet:
             self._schema(parquet, file.url)
             starts, sizes = _row_groups(parquet)
         stored = (running_total(sizes)[:-1] * (file.size / max(sizes.sum(), 1))).astype(np.int64)
@@ -39,7 +39,7 @@ class ParquetInput(InputFormat):
 
     def read(self, split: Split, resume_at: int | None = None, batch_bytes: int = BATCH_BYTES) -> Iterator[Records]:
         first, stop = split.start if resume_at is None else resume_at, split.start + split.length
-        with _opened(split.file.url) as parquet:
+        with _opened(self.storage, split.file.url) as parquet:
             names, (starts, sizes) = self._schema(parquet, split.file.url).names, _row_groups(parquet)
             for group in np.flatnonzero((starts[1:] > np.maximum(starts[:-1], first)) & (starts[:-1] < stop)).tolist():
                 row, count = int(starts[group]), int(starts[group + 1] - starts[group])
@@ -57,7 +57,7 @@ class ParquetInput(InputFormat):
 
     def schema(self, url: str) -> pa.Schema:
         """The columns that each of the file's lines holds."""
-        with _opened(url) as parquet:
+        with _opened(self.storage, url) as parquet:
             return self._schema(parquet, url)
 
     def _schema(self, parquet: pq.ParquetFile, url: str) -> pa.Schema:
@@ -74,8 +74,8 @@ class ParquetInput(InputFormat):
 
 
 @contextmanager
-def _opened(url: str) -> Iterator[pq.ParquetFile]:
-    with open_read(url) as stream:
+def _opened(storage: Storage, url: str) -> Iterator[pq.ParquetFile]:
+    with storage.open_read(url) as stream:
         try:
             yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
         except MemoryError:

@@ -13,6 +13,8 @@ import pyarrow.compute as pc
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import InputFile, Split
 from airflow_amr.model.recipe import Format
+from airflow_amr.storage.filesystems import Storage
+from airflow_amr.storage.formats import input_format
 from airflow_amr.storage.formats.base import BATCH_BYTES, InputFormat, OutputFormat, Records
 from airflow_amr.storage.formats.codecs import CODECS, codec_of, read_chunks
 from airflow_amr.storage.formats.delimited import read_split
@@ -35,7 +37,7 @@ class TextInput(InputFormat):
     """Options: `delimiter`, `max_line_bytes`, `keep_bom`, and `key_separator` to feed each line's offset before it."""
 
     def splits(self, file: InputFile, split_size: int) -> list[Split]:
-        _refuse_unless_lines(file)
+        _refuse_unless_lines(self.storage, file)
         if codec_of(file.url):
             # Hadoop, too, overlooks this only for bzip2.
             if not file.size and not file.url.endswith(".bz2"):
@@ -49,7 +51,9 @@ class TextInput(InputFormat):
 
     def read(self, split: Split, resume_at: int | None = None, batch_bytes: int = BATCH_BYTES) -> Iterator[Records]:
         max_bytes, keep_bom = int(self.options.get("max_line_bytes", 0)), "keep_bom" in self.options
-        for records in read_split(split, resume_at, batch_bytes, self._bytes("delimiter"), max_bytes, keep_bom):
+        for records in read_split(
+            self.storage, split, resume_at, batch_bytes, self._bytes("delimiter"), max_bytes, keep_bom
+        ):
             yield Records(records.ids, self._for_mapper(records))
 
     def line_counts(self, lines: Lines) -> Ints:
@@ -65,6 +69,9 @@ class TextInput(InputFormat):
             return join(offsets, separator, records.lines)
         return records.lines
 
+    def _as_text(self, options: dict[str, str]) -> InputFormat:
+        return input_format(self.storage, Format("text", options))
+
     def _bytes(self, option: str) -> bytes:
         return os.fsencode(self.options.get(option, ""))
 
@@ -74,7 +81,7 @@ class KeyValueInput(TextInput):
 
     def stored_text(self, split: Split, records: Records) -> Lines:
         """Read again, since the mapper's line does not show where the file's was cut, or whether it was."""
-        plain, batches = TextInput({**self.options, "key_separator": ""}), []
+        plain, batches = self._as_text({**self.options, "key_separator": ""}), []
         for ids, lines in plain.read(split, int(records.ids[0]), len(bytes_of(records.lines)) + len(records.ids)):
             batches.append(lines)
             if ids[-1] >= records.ids[-1]:
@@ -104,8 +111,8 @@ class NLineInput(TextInput):
     def splits(self, file: InputFile, split_size: int) -> list[Split]:
         if codec_of(file.url):
             raise UsageError(f"NLineInputFormat cannot split {file.url}, which is compressed. Decompress it first.")
-        _refuse_unless_lines(file)
-        batches = [records.ids for records in TextInput({}).read(Split(file, 0, file.size))]
+        _refuse_unless_lines(self.storage, file)
+        batches = [records.ids for records in self._as_text({}).read(Split(file, 0, file.size))]
         if not batches:
             return []
         starts = np.concatenate(batches)[:: int(self.options.get("lines_per_split", 1))]
@@ -140,8 +147,8 @@ class TextOutput(OutputFormat):
             stream.write(compressor.flush())
 
 
-def _refuse_unless_lines(file: InputFile) -> None:
-    head = next(read_chunks(file.url, 0, 16), b"")
+def _refuse_unless_lines(storage: Storage, file: InputFile) -> None:
+    head = next(read_chunks(storage, file.url, 0, 16), b"")
     for pattern, problem in _NOT_LINES.items():
         if re.match(pattern, head):
             raise UsageError(f"{file.url} {problem}")

@@ -11,9 +11,9 @@ from sqlalchemy import Connection
 from airflow_amr.ledger import attempts as ledger_attempts
 from airflow_amr.model.attempt import Attempt
 from airflow_amr.model.verdict import TRUST_WORDS, Differences
+from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.queries import attempts
-from airflow_amr.storage import filesystems
-from airflow_amr.ui.visit import VisitDep, storage_of
+from airflow_amr.ui.visit import VisitDep
 from airflow_amr.ui.wording import text_of
 
 router = APIRouter()
@@ -53,10 +53,10 @@ def evidence(visit: VisitDep, job_id: str, name: str, slice: str = "") -> Respon
     job = visit.job(slice, job_id, "records")
     with job.amr.ledger.reading() as db:
         found = _find(db, job_id, name)
-    with storage_of(job.amr):
-        if not (found.evidence and filesystems.exists(found.evidence)):
+    with storage_outages():
+        if not (found.evidence and job.amr.storage.exists(found.evidence)):
             raise HTTPException(404, "This attempt has no evidence, or it is no longer where the ledger says.")
-        stream = filesystems.open_read(found.evidence)
+        stream = job.amr.storage.open_read(found.evidence)
     headers = {"content-disposition": f'attachment; filename="{job.row.id}-{found.name}.tar"'}
     return StreamingResponse(_chunks(stream), headers=headers, media_type="application/x-tar")
 

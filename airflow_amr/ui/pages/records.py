@@ -10,10 +10,11 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from airflow_amr.provenance import browse
 from airflow_amr.provenance.answer import Side
 from airflow_amr.provenance.runs import Runs
+from airflow_amr.slice.outages import storage_outages
 from airflow_amr.storage.formats.codecs import codec_of
 from airflow_amr.tracing import File, FileId, Note, Record, Tracer
 from airflow_amr.ui.listing import listings
-from airflow_amr.ui.visit import OpenJob, Visit, VisitDep, storage_of
+from airflow_amr.ui.visit import OpenJob, Visit, VisitDep
 
 router = APIRouter()
 
@@ -36,7 +37,7 @@ def records(
     q: Annotated[str, Query(max_length=500)] = "",
 ) -> Response:
     job = visit.job(slice, job_id, "records")
-    with storage_of(job.amr):
+    with storage_outages():
         files = _tracer(visit, job).files(job_id, side)
         onward = [each for each in files if each.number >= file]
         if files and not onward:
@@ -104,7 +105,7 @@ def trace(
 ) -> Response:
     job = visit.job(slice, job_id, "records")
     forward, one_step = way in ("forward", "all"), way in ("back", "forward")
-    with storage_of(job.amr):
+    with storage_outages():
         tracer, start = _tracer(visit, job), FileId(job_id, side, file)
         answer = tracer.trace(start, line, forward=forward, one_step=one_step)
         whole_file = tracer.lines(start)

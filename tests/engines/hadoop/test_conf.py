@@ -4,6 +4,7 @@ from airflow_amr.engines.hadoop import conf
 from airflow_amr.engines.hadoop.engine import HadoopEngine
 from airflow_amr.model.cluster import ClusterSettings
 from airflow_amr.model.errors import UsageError
+from airflow_amr.storage.filesystems import LOCAL
 
 
 def site(folder, properties):
@@ -61,4 +62,4 @@ def test_resource_managers(properties, expected):
 )
 def test_a_root_that_nodes_cannot_use_is_refused(tmp_path, root, message):
     with pytest.raises(UsageError, match=message):
-        HadoopEngine(site(tmp_path, {}), root, tmp_path)
+        HadoopEngine(LOCAL, site(tmp_path, {}), root, tmp_path, str.encode)

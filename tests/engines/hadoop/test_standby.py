@@ -11,6 +11,7 @@ from airflow_amr.model.manifest import Owner
 from airflow_amr.runtime.keys import partition_of
 from airflow_amr.slice.loop import finish, stop, waves_done
 from airflow_amr.slice.report import report
+from airflow_amr.storage.filesystems import LOCAL
 from tests.engines.hadoop.test_waves import JOB
 from tests.support import MAPPER, WORD_COUNT, Bench, cheating, count_words, prose
 
@@ -34,17 +35,19 @@ def test_every_reduce_task_gets_a_waking_key(containers):
 
 def test_a_container_takes_the_segments_of_its_own_orders(orders, monkeypatch):
     monkeypatch.setattr(standby, "PATIENCE_SECONDS", 0)
-    assert standby.await_segments(orders, 1) is None
+    assert standby.await_segments(LOCAL, orders, 1) is None
     whole = [reading(order, f"m-00000.0/{order.task[-1] * 64}") for order in orders]
-    standby.hand_over(whole)
-    assert standby.await_segments(orders[1:], 1) == whole[1:]
+    standby.hand_over(LOCAL, whole)
+    assert standby.await_segments(LOCAL, orders[1:], 1) == whole[1:]
 
 
 @pytest.mark.parametrize("url", ["{work}/../elsewhere", "own.txt", "simplecache::/own.txt", "{work}/a::/own.txt"])
 def test_a_container_follows_no_path_out_of_the_work_folder(orders, url):
-    standby.hand_over([replace(orders[0], segments=(Segment(url.format(work=orders[0].job.work), 0, JOB.bundle),))])
+    standby.hand_over(
+        LOCAL, [replace(orders[0], segments=(Segment(url.format(work=orders[0].job.work), 0, JOB.bundle),))]
+    )
     with pytest.raises(DamagedError, match="outside the job's work folder"):
-        standby.await_segments(orders[:1], 1)
+        standby.await_segments(LOCAL, orders[:1], 1)
 
 
 class Standing:

@@ -13,7 +13,10 @@ from hypothesis import strategies as st
 from airflow_amr.functions import batch
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import InputFile, Split
-from airflow_amr.storage.formats.parquet import ParquetInput, ParquetOutput
+from airflow_amr.model.recipe import Format
+from airflow_amr.storage.filesystems import LOCAL
+from airflow_amr.storage.formats import input_format
+from airflow_amr.storage.formats.parquet import ParquetOutput
 from airflow_amr.storage.lines import split_at_lf
 from airflow_amr.storage.tables import as_lines, as_rows
 from tests.runtime.functions.running import findings, run, sources
@@ -74,7 +77,10 @@ def test_any_text_survives(pairs):
 @given(st.integers(0, 60), st.integers(1, 25), st.integers(1, 4000), st.integers(1, 300), st.integers(0, 60))
 def test_splits_tile_the_rows_and_reading_resumes_anywhere(tmp_path_factory, rows, group, size, batch_bytes, resume_at):
     table = pa.table({"n": pa.array(range(rows), pa.int64())})
-    file, reader = file_of(tmp_path_factory.getbasetemp() / "rows", table, row_group_size=group), ParquetInput({})
+    file, reader = (
+        file_of(tmp_path_factory.getbasetemp() / "rows", table, row_group_size=group),
+        input_format(LOCAL, Format("parquet", {})),
+    )
     expected = [(row, b"%d\n" % row) for row in range(rows)]
     splits = reader.splits(file, size)
     assert all(split.start % group == 0 for split in splits)
@@ -87,23 +93,26 @@ def test_resuming_does_not_read_earlier_row_groups(tmp_path):
     path = tmp_path / "rows"
     file = file_of(path, pa.table({"n": range(100)}), row_group_size=50)
     path.write_bytes(b"PAR1" + b"\xff" * 40 + path.read_bytes()[44:])
-    assert read(ParquetInput({}), Split(file, 0, 100), resume_at=98) == [(98, b"98\n"), (99, b"99\n")]
+    assert read(input_format(LOCAL, Format("parquet", {})), Split(file, 0, 100), resume_at=98) == [
+        (98, b"98\n"),
+        (99, b"99\n"),
+    ]
     with pytest.raises(UsageError, match="damaged"):
-        read(ParquetInput({}), Split(file, 0, 100))
+        read(input_format(LOCAL, Format("parquet", {})), Split(file, 0, 100))
 
 
 @pytest.mark.parametrize("content", [b"", b"word\t1\n" * 5, b"PAR1 cut short"])
 def test_another_kind_of_file_is_refused(tmp_path, content):
     (tmp_path / "a").write_bytes(content)
     with pytest.raises(UsageError, match="not a Parquet file"):
-        ParquetInput({}).splits(InputFile(str(tmp_path / "a"), len(content), ""), 100)
+        input_format(LOCAL, Format("parquet", {})).splits(InputFile(str(tmp_path / "a"), len(content), ""), 100)
 
 
 def test_columns_are_chosen_by_name(tmp_path):
     file = file_of(tmp_path / "a", pa.table({"a": [1], "b": [2], "c": [3]}))
-    assert read(ParquetInput({"columns": "c, a"}), Split(file, 0, 1)) == [(0, b"3\t1\n")]
+    assert read(input_format(LOCAL, Format("parquet", {"columns": "c, a"})), Split(file, 0, 1)) == [(0, b"3\t1\n")]
     with pytest.raises(UsageError, match=r"no columns named 'd'.* a, b, c"):
-        ParquetInput({"columns": "a,d"}).splits(file, 100)
+        input_format(LOCAL, Format("parquet", {"columns": "a,d"})).splits(file, 100)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +135,7 @@ def test_printed_lines_become_typed_rows_and_read_back_as_promised(tmp_path, sch
         batches = list(ParquetOutput({"schema": schema} if schema else {}).write([lines[:1], lines[1:]], stream))
     assert [tuple(row.values()) for row in pq.read_table(path).to_pylist()] == rows
     promised = [record for ids, lines in batches for record in zip(ids.tolist(), lines.to_pylist(), strict=True)]
-    assert read(ParquetInput({}), Split(InputFile(str(path), 0, ""), 0, 100)) == promised
+    assert read(input_format(LOCAL, Format("parquet", {})), Split(InputFile(str(path), 0, ""), 0, 100)) == promised
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import InputFile, Split
 from airflow_amr.model.recipe import Format
+from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.formats import Records, input_format, output_format
 from airflow_amr.storage.lines import split_at_lf
 
@@ -39,7 +40,7 @@ def records(reader, split, **options):
 
 
 def whole(path, data, name="text", **options):
-    reader = input_format(Format(name, options))
+    reader = input_format(LOCAL, Format(name, options))
     return [record for split in reader.splits(saved(path, data), 1 << 20) for record in records(reader, split)]
 
 
@@ -57,7 +58,7 @@ def plain_records(data, delimiter=b""):
 @settings(max_examples=200)
 @given(contents, st.sampled_from(["", "", "|", "\n\n", "aba", "|\r\n"]), st.integers(1, 12), st.integers(1, 20))
 def test_each_split_reads_the_records_that_the_twin_gives_it(tmp_path_factory, data, delimiter, size, batch_bytes):
-    reader = input_format(Format("text", {"delimiter": delimiter}))
+    reader = input_format(LOCAL, Format("text", {"delimiter": delimiter}))
     splits = reader.splits(saved(tmp_path_factory.getbasetemp() / "text", data), size)
     expected, width, everything = plain_records(data, delimiter.encode()), len(delimiter) or 1, []
     for split in splits:
@@ -72,7 +73,7 @@ def test_each_split_reads_the_records_that_the_twin_gives_it(tmp_path_factory, d
 @settings(max_examples=200)
 @given(contents, st.integers(1, 4))
 def test_n_line_splits_hold_each_line_once_after_its_offset(tmp_path_factory, data, count):
-    reader = input_format(Format("n-line", {"lines_per_split": str(count), "key_separator": "\t"}))
+    reader = input_format(LOCAL, Format("n-line", {"lines_per_split": str(count), "key_separator": "\t"}))
     splits = reader.splits(saved(tmp_path_factory.getbasetemp() / "n-line", data), 1)
     expected = [(offset, b"%d\t%b" % (offset, line)) for offset, line in plain_records(data)]
     chunks = [expected[start : start + count] for start in range(0, len(expected), count)]
@@ -83,12 +84,12 @@ def test_n_line_splits_hold_each_line_once_after_its_offset(tmp_path_factory, da
 
 @pytest.mark.parametrize(("size", "lengths"), [(0, [0]), (110, [110]), (111, [100, 11]), (305, [100, 100, 105])])
 def test_the_last_split_may_be_a_tenth_longer(tmp_path, size, lengths):
-    splits = input_format(Format()).splits(saved(tmp_path / "text", b"x" * size), 100)
+    splits = input_format(LOCAL, Format()).splits(saved(tmp_path / "text", b"x" * size), 100)
     assert [split.length for split in splits] == lengths
 
 
 def test_a_run_of_delimiters_longer_than_the_look_back(tmp_path):
-    data, reader = b"a" + b"\n" * 10_001 + b"b", input_format(Format("text", {"delimiter": "\n\n"}))
+    data, reader = b"a" + b"\n" * 10_001 + b"b", input_format(LOCAL, Format("text", {"delimiter": "\n\n"}))
     splits = reader.splits(saved(tmp_path / "text", data), 4500)
     assert [one for split in splits for one in records(reader, split)] == plain_records(data, b"\n\n")
 
@@ -108,7 +109,10 @@ def test_key_value_lines_are_cut_at_the_first_separator(tmp_path, options, fed):
 @pytest.mark.parametrize("name", ["text", "key-value-text"])
 @pytest.mark.parametrize("separator", ["", ".", "\t"])
 def test_stored_text_is_the_files_own(tmp_path, name, separator):
-    reader, data = input_format(Format(name, {"key_separator": separator, "cut_at": "="})), b"a\n1.5\tb=c=d\nbare\nz\n"
+    reader, data = (
+        input_format(LOCAL, Format(name, {"key_separator": separator, "cut_at": "="})),
+        b"a\n1.5\tb=c=d\nbare\nz\n",
+    )
     (split,) = reader.splits(saved(tmp_path / "text", data), 100)
     ((ids, lines),) = reader.read(split)
     assert reader.stored_text(split, Records(ids[1:3], lines[1:3])).to_pylist() == [b"1.5\tb=c=d\n", b"bare\n"]
@@ -121,7 +125,7 @@ def test_lines_that_reach_the_maximum_are_left_out(tmp_path):
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 def test_compressed_members_are_read_as_one_stream(tmp_path, suffix):
     members = [COMPRESSORS[suffix](part) for part in (TEXT[:1001], b"", TEXT[1001:])]
-    file, reader = saved(tmp_path / f"text{suffix}", b"".join(members)), input_format(Format())
+    file, reader = saved(tmp_path / f"text{suffix}", b"".join(members)), input_format(LOCAL, Format())
     (split,) = reader.splits(file, 100)
     expected = plain_records(TEXT)
     assert records(reader, split) == expected
@@ -149,7 +153,7 @@ def test_a_truncated_archive_is_named(tmp_path, suffix, kept):
 )
 def test_what_is_not_lines_is_refused_at_planning(tmp_path, name, data, message):
     with pytest.raises(UsageError, match=message):
-        input_format(Format()).splits(saved(tmp_path / name, data), 100)
+        input_format(LOCAL, Format()).splits(saved(tmp_path / name, data), 100)
 
 
 @pytest.mark.parametrize("codec", [None, "gzip", "deflate", "bzip2", "zstd"])
@@ -160,7 +164,7 @@ def test_a_part_file_reads_back_under_the_ids_that_it_was_given(tmp_path, codec,
     written = [pair for ids, lines in batches for pair in zip(ids.tolist(), lines.to_pylist(), strict=True)]
     file = saved(tmp_path / f"part{writer.suffix}", stream.getvalue())
     assert b"".join(line for _, line in written) == b"".join(parts)
-    assert records(input_format(writer.reader), Split(file, 0, file.size)) == written
+    assert records(input_format(LOCAL, writer.reader), Split(file, 0, file.size)) == written
 
 
 def test_another_package_adds_a_format(tmp_path, monkeypatch):
@@ -169,6 +173,6 @@ def test_another_package_adds_a_format(tmp_path, monkeypatch):
     (tmp_path / "shouting-1.dist-info/entry_points.txt").write_text("[airflow_amr.input_formats]\nloud = shouting:Loud")
     (tmp_path / "shouting.py").write_text("from airflow_amr.storage.formats.text import *\nclass Loud(TextInput): ...")
     monkeypatch.syspath_prepend(tmp_path)
-    assert type(input_format(Format("loud"))).__name__ == "Loud"
+    assert type(input_format(LOCAL, Format("loud"))).__name__ == "Loud"
     with pytest.raises(UsageError, match=r"no format named 'quiet'.*loud"):
-        input_format(Format("quiet"))
+        input_format(LOCAL, Format("quiet"))
