@@ -8,11 +8,10 @@ from pathlib import Path
 from airflow_amr.audit.case import Case, Finding
 from airflow_amr.audit.exhibits import keep_exhibits
 from airflow_amr.audit.judge import Judge
-from airflow_amr.model.errors import DamagedError, InputChangedError, MalformedError, OutageError
+from airflow_amr.model.errors import DamagedError, InputChangedError, InternalError, MalformedError, OutageError
 from airflow_amr.model.receipt import Result, segments_in
 from airflow_amr.model.verdict import Exhibits, StageFinding, Verdict
 from airflow_amr.runtime.inputs import stage_input
-from airflow_amr.runtime.task import today
 from airflow_amr.runtime.workspace import unpack_bundle
 from airflow_amr.storage.filesystems import Storage
 
@@ -26,7 +25,7 @@ def audit_attempt(case: Case, storage: Storage, scratch: Path) -> Finding:
     results = [Result(order.folder, stage) for stage in receipt.stages]
     findings: list[StageFinding] = []
     exhibits: Exhibits | None = None
-    damaged_url, same_environment = "", receipt.day == today(order.job)
+    damaged_url = ""
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
         for result in results:
             stage, units = result.receipt.stage, result.receipt.units
@@ -34,8 +33,10 @@ def audit_attempt(case: Case, storage: Storage, scratch: Path) -> Finding:
             judge = Judge(storage, case, result, source, files, Path(name))
             try:
                 findings.append(judge.finding())
-            except (DamagedError, MalformedError) as error:
-                damaged_url = error.url if isinstance(error, DamagedError) else ""
+            except MalformedError as error:  # a worker's malformed file is a finding, so this is the auditor's own
+                raise InternalError.of(error) from error
+            except DamagedError as error:
+                damaged_url = error.url
                 reason = f"The attempt cannot be judged, and nobody is blamed: {error}."
                 findings.append(StageFinding(stage, "damaged", "scan", units, 0, reason))
             except InputChangedError as error:
@@ -49,7 +50,6 @@ def audit_attempt(case: Case, storage: Storage, scratch: Path) -> Finding:
                     )
             if findings[-1].outcome != "passed":
                 break
-    same_environment &= receipt.day == today(order.job)
     verdict = Verdict(
         order.job.id,
         order.attempt,
@@ -58,7 +58,6 @@ def audit_attempt(case: Case, storage: Storage, scratch: Path) -> Finding:
         case.policy,
         case.trust,
         tuple(findings),
-        same_environment,
         damaged_url,
         exhibits,
     )

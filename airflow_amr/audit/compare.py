@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from airflow_amr.audit.tally import Tally, terminated
+from airflow_amr.audit.tally import Tally
 from airflow_amr.model.job import Job
 from airflow_amr.model.receipt import Result
 from airflow_amr.model.recipe import Program, Recipe
@@ -14,7 +14,7 @@ from airflow_amr.model.verdict import Differences
 from airflow_amr.replay.rows import KEY_END, entry_rows, part_rows
 from airflow_amr.runtime.pairs import Pairs, split_pairs
 from airflow_amr.runtime.sort import Sorter
-from airflow_amr.storage.blobs import CHUNK_BYTES, HashingWriter, blob_of
+from airflow_amr.storage.blobs import CHUNK_BYTES, blob_of
 from airflow_amr.storage.entries import in_larger_batches, read_entries, rows_of, values_of
 from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.lines import Lines, binaries, bytes_of, join, split_at_lf, take
@@ -39,8 +39,6 @@ def same_rows(job: Job, one: Result, other: Result) -> bool:
 
 class Comparison(NamedTuple):
     differences: Differences
-    digest: str
-    """Of the auditor's rows as a multiset."""
 
     @property
     def equal(self) -> bool:
@@ -52,11 +50,9 @@ def compare_multisets(job: Job, auditors: Result, other: Result, scratch: Path) 
     for result, tag in ((auditors, b"a\n"), (other, b"o\n")):
         for rows in _rows(job, result):
             sorter.add(Pairs(split_pairs(rows, Program(key_fields=0)).keys, split_at_lf(tag * len(rows))))
-    multiset, tally = HashingWriter(), Tally(job.shuffles(auditors.receipt.stage), job.recipe.part_separator)
+    tally = Tally(job.shuffles(auditors.receipt.stage), job.recipe.part_separator)
     for entries in next(sorter.partitions()):
         rows = take(entries["key"], np.repeat(np.arange(len(entries)), rows_of(entries)))
         is_auditors = np.frombuffer(bytes_of(values_of(entries)), np.uint8)[::2] == ord("a")
-        own = take(rows, np.flatnonzero(is_auditors))
-        multiset.write(bytes_of(terminated(own)))
         tally.add(rows, np.where(is_auditors, 1, -1))
-    return Comparison(tally.finish(), multiset.blob.digest)
+    return Comparison(tally.finish())

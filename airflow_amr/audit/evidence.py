@@ -4,7 +4,7 @@
 2. They signed a `wrong` verdict on this receipt, and the receipt is for this order.
 3. The input, the programs and the worker's output are the ones that the receipt names.
 4. The auditor's output differs from the worker's, as the index says.
-5. Another worker's output equalled the auditor's.
+5. The proof that the index names holds: a trial's runs, or a malformed file. Evidence against a suspect has none.
 6. Only on request, as it runs the evidence's programs: a replay here gives the auditor's output again.
 """
 
@@ -15,12 +15,14 @@ from pathlib import Path
 from typing import IO
 
 from airflow_amr.audit.compare import compare_multisets, same_rows
+from airflow_amr.audit.examination import Examination
 from airflow_amr.audit.exhibits import AUDITORS_OUTPUT, INPUT, INPUT_ENDS, WORKERS_OUTPUT, ExhibitedRecords, spans_name
 from airflow_amr.audit.judge import replay_limits
 from airflow_amr.model.errors import DamagedError, MalformedError, ProgramError, UsageError, require
 from airflow_amr.model.evidence import Evidence
 from airflow_amr.model.job import Order, Segment
 from airflow_amr.model.receipt import Receipt, Result, file_name, segments_in
+from airflow_amr.model.trial import outcome
 from airflow_amr.model.value import Blob, value_digest
 from airflow_amr.model.verdict import Verdict
 from airflow_amr.replay.replayer import Replayer
@@ -31,13 +33,17 @@ from airflow_amr.storage.dossier import MAX_INDEX_BYTES, DossierReader
 from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.signing import PublicKey, require_canonical, unseal
 
-STATEMENTS = RECEIPT, VERDICT, WITNESS_RECEIPT, WITNESS_VERDICT = (
+RECEIPT, VERDICT, WITNESS_RECEIPT, WITNESS_VERDICT = (
     "receipt.json",
     "verdict.json",
     "witness-receipt.json",
     "witness-verdict.json",
 )
 PROGRAMS = "programs.tar"
+
+
+def trial_receipt_name(place: int) -> str:
+    return f"trial-{place + 1:02d}-receipt.json"
 
 
 class CheckedEvidence:
@@ -77,9 +83,48 @@ class CheckedEvidence:
         self._workers, self._auditors = Result(str(scratch), claimed), Result(str(scratch), exhibits.replay)
         self._check_difference()
 
-        _, self.witness = self._judged(WITNESS_RECEIPT, WITNESS_VERDICT, None)
-        same_task = self.witness.attempt.partition(".")[0] == index.order.task and self.witness.job == receipt.job
-        require(same_task and self.witness.bears_out(self.verdict), "no other worker's output equals the auditor's")
+        if index.proof == "trial":
+            self._check_trial(receipt, worker_keys)
+        elif index.proof == "malformed":
+            require(self._breaks_the_format(), "the worker's files are not malformed")
+        elif index.proof == "witness":
+            self._check_witness()
+
+    def _check_trial(self, wrong: Receipt, worker_keys: list[PublicKey] | None) -> None:
+        """Whether a run whose files differ has other rows too is the auditors' word. The rest is in the receipts."""
+        require(outcome(self.index.trial) == "convicted", "its trial's runs do not convict")
+        for place, run in enumerate(self.index.trial):
+            if run.result == "void" or run.side == "auditor":
+                continue
+            name, on_suspect = trial_receipt_name(place), run.side == "suspect"
+            receipt = unseal(self._statement(name), Receipt, worker_keys if on_suspect else None)
+            found = (self.index.members[name].digest, receipt.order, receipt.worker, run.worker == wrong.worker)
+            require(found == (run.receipt, wrong.order, run.worker, on_suspect), f"{name} is not for its run")
+            outputs = [each.output for each in receipt.stages if each.stage == self.finding.stage]
+            require(outputs, f"{name} has no output")
+            require(not on_suspect or self._auditors.receipt.output not in outputs, f"{name} has the right output")
+
+    def _breaks_the_format(self) -> bool:
+        try:
+            Examination(LOCAL, self.index.order, self._workers, self._source, "", 0, self._scratch)
+        except MalformedError:
+            return True
+        except DamagedError as error:
+            raise MalformedError(f"its files cannot be scanned: {error}") from error
+        return False
+
+    def _check_witness(self) -> None:
+        _, witness = self._judged(WITNESS_RECEIPT, WITNESS_VERDICT, None)
+        digests = {
+            each for stage in witness.stages if stage.stage == self.finding.stage for each in stage.replay_digests
+        }
+        require(
+            (witness.job, witness.attempt.partition(".")[0]) == (self.verdict.job, self.index.order.task)
+            and witness.outcome == "passed"
+            and witness.worker != self.verdict.worker
+            and digests.intersection(self.finding.replay_digests),
+            "no other worker's output equals the auditor's",
+        )
 
     def _path(self, name: str) -> Path:
         require(name in self.index.members, f"it lacks {name}")

@@ -83,7 +83,10 @@ class Judge:
         return drill is not None and self._case.receipt.worker in drill.workers and self._stage == drill.target
 
     def _replay_whole(self) -> Result:
-        replay = self._replayer.whole(self._source)
+        try:
+            replay = self._replayer.whole(self._source)
+        except MalformedError as error:  # that is the fault of whoever wrote it, not of this attempt
+            raise DamagedError(f"its input is not valid map output: {error}") from error
         if replay.receipt.read != self._claimed.receipt.read:
             raise DamagedError("its receipt is for other input than the replay's")
         return replay
@@ -117,12 +120,12 @@ class Judge:
         reason = f"The {ROLES[self._stage]}'s files break the format's rules: {flaw}."
         if self._mode == "off":
             return self._found("wrong", reason, method="scan", replayed=0)
-        try:  # a conviction needs a replay for another worker's output to equal
+        try:  # were the auditor's own files malformed too, the worker would not be the cause
             replay = self.replay = self._replay_whole()
         except (ProgramError, UsageError):
             return self._found("wrong", reason, method="scan", replayed=0)
-        multiset = compare_multisets(self._job, replay, replay, self._scratch).digest
-        return self._found("wrong", reason, replay_digests=(file_name(replay.receipt.output), multiset))
+        self._examine(replay)
+        return self._found("wrong", reason, replay_digests=(file_name(replay.receipt.output),), malformed=True)
 
     def _judge_whole(self, examination: Examination, spans_failed: bool) -> StageFinding:
         job, began = self._job, time.monotonic()
@@ -136,7 +139,7 @@ class Judge:
             return self._passed(examination, held, replay_digests=(ordered,))
 
         against_worker = compare_multisets(job, replay, self.private_copy(), self._scratch)
-        digests = (ordered, against_worker.digest)
+        digests = (ordered,)
         time.sleep(max(0, began + CLOCK_GAP_SECONDS - time.monotonic()))
         others = (self._replay_whole() for _ in range(_ORDER_REPLAYS if against_worker.equal else 1))
         differing = next((other for other in others if not same_rows(job, replay, other)), None)

@@ -12,6 +12,7 @@ from typer import Option
 from airflow_amr.cli.key import keys_of, read_public_keys
 from airflow_amr.model.errors import AuditError, MalformedError, UsageError
 from airflow_amr.model.evidence import BASIS_WORDS
+from airflow_amr.model.trial import trial_words
 from airflow_amr.model.value import ROLES
 from airflow_amr.model.verdict import TRUST_WORDS, Differences
 from airflow_amr.slice.outages import storage_outages
@@ -141,7 +142,12 @@ def _check_evidence(storage: Storage, url: str, keys: list["PublicKey"], replay:
     if index.order.job.drill:
         yield str(index.order.job.drill)
     yield evidence.finding.reason
-    yield f"{evidence.witness.worker} gave the auditor's output."
+    yield {
+        "none": f"This evidence is marked unproven: {verdict.worker} is a suspect, and no trial has convicted it.",
+        "trial": f"{verdict.worker} was convicted. {trial_words(index.trial)}",
+        "malformed": f"{verdict.worker} was convicted, since it vouched for a malformed file.",
+        "witness": f"{verdict.worker} was convicted without a trial, as another worker gave the auditor's output.",
+    }[index.proof]
     yield f"It rests on {BASIS_WORDS[index.rests_on]}."
     program = ROLES[evidence.finding.stage]
     yield "A replay here gave the auditor's output too." if replays else f"The {program} was not run; --replay runs it."

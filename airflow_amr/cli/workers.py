@@ -1,4 +1,4 @@
-"""amr workers: how workers stand, what they have touched, and their release."""
+"""amr workers: how workers stand, what they have touched, and their quarantine and release."""
 
 import getpass
 import json
@@ -36,6 +36,22 @@ def show(name: str, as_json: AsJson = False) -> None:
         if not (found := _gather(amr, name)):
             raise UsageError(f"This slice has no worker named {name}. `amr workers` lists them.")
     _print(found[0] if as_json else None, _details(found[0], None))
+
+
+@workers.command()
+def quarantine(
+    name: str,
+    reason: Annotated[str, Option("--reason", "--why", help="Why it must get no tasks.")],
+    by: Annotated[str | None, Option(help="Who decided. By default, you.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give a worker no more tasks until it is released. This is recorded with who and why."""
+    from airflow_amr.slice import standing
+
+    who = getpass.getuser() if by is None else by
+    with Slice(Settings.from_environment()) as amr:
+        standing.quarantine(amr, name, who, reason)
+        _print(_gather(amr, name)[0] if as_json else None, iter([f"{who} quarantined {name}: {reason}"]))
 
 
 @workers.command()

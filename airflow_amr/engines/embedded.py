@@ -1,5 +1,6 @@
 """The engine that runs tasks as processes on this machine. Its workers are the named slots local-0, local-1, ..."""
 
+import re
 import time
 from collections import deque
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from airflow_amr.engines.base import Ended, Wave, WaveStatus
 from airflow_amr.engines.processes import Call, ProcessPool
-from airflow_amr.model.errors import AmrError
+from airflow_amr.model.errors import AmrError, InternalError, UsageError
 from airflow_amr.model.job import Order
 from airflow_amr.model.value import Value
 from airflow_amr.runtime.task import run_task
@@ -82,6 +83,8 @@ class EmbeddedEngine:
                 del self._running[worker]
                 try:
                     receipt, reason = call.result(str), ""
+                except (InternalError, UsageError):
+                    raise
                 except AmrError as error:
                     receipt, reason = None, str(error)
                 self._ended[wave_id].append(Ended(attempt, worker, receipt, reason, started, time.time()))
@@ -93,9 +96,14 @@ class EmbeddedEngine:
             self._last_used[order.job.id, worker] = time.monotonic()
 
     def _free_worker(self, job_id: str, avoid: frozenset[str]) -> str:
-        free = [name for name in self._names(avoid) if name not in self._running]
+        free = [name for name in slot_names(self._slots, avoid) if name not in self._running]
         return min(free, key=lambda name: self._last_used.get((job_id, name), 0))
 
-    def _names(self, avoid: frozenset[str]) -> list[str]:
-        """A slot whose name is avoided takes the next one."""
-        return list(islice((name for number in count() if (name := f"local-{number}") not in avoid), self._slots))
+
+def slot_names(slots: int, avoid: frozenset[str]) -> list[str]:
+    """A slot whose name is avoided takes the next one."""
+    return list(islice((name for number in count() if (name := f"local-{number}") not in avoid), slots))
+
+
+def is_slot_name(name: str) -> bool:
+    return re.fullmatch(r"local-(0|[1-9][0-9]*)", name) is not None

@@ -12,7 +12,6 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 import typing
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -22,9 +21,9 @@ from queue import SimpleQueue
 import msgspec
 
 from airflow_amr.engines.processes import Reply, Request
-from airflow_amr.model.errors import AmrError, OutageError
+from airflow_amr.model.errors import AmrError, InternalError, OutageError, UsageError
 from airflow_amr.runtime.memory import reuse_freed_memory
-from airflow_amr.storage.filesystems import Storage
+from airflow_amr.storage.filesystems import Storage, naming_full_disk
 
 
 def serve(control: socket.socket, scratch: Path) -> None:
@@ -91,13 +90,16 @@ def _answer(request: Request, storage: Storage, scratch: Path) -> Reply:
         module, _, name = request.function.partition(":")
         function = getattr(importlib.import_module(module), name)
         argument = msgspec.json.decode(request.argument, type=next(iter(typing.get_type_hints(function).values())))
-        reply = Reply(msgspec.Raw(msgspec.json.encode(function(argument, storage, scratch))))
+        with naming_full_disk(str(scratch)):
+            reply = Reply(msgspec.Raw(msgspec.json.encode(function(argument, storage, scratch))))
     except AmrError as error:
         reply = Reply(error=type(error).__name__, message=str(error))
+    except PermissionError as error:
+        reply = Reply(error=UsageError.__name__, message=str(UsageError.of_denial(error)))
     except (OSError, MemoryError) as error:
         reply = Reply(error=OutageError.__name__, message=str(error) or "out of memory")
-    except Exception:
-        reply = Reply(error=OutageError.__name__, message=f"an internal error:\n{traceback.format_exc()}")
+    except Exception as error:
+        reply = Reply(error=InternalError.__name__, message=str(InternalError.of(error)))
     return reply
 
 

@@ -58,12 +58,14 @@ def record_verdict(
     differences: Differences | None,
     seconds: float,
 ) -> Attempt:
+    # A file may have been found damaged while it was being audited. Only a proof that it was wrong outweighs that.
+    keeps = sa.false() if verdict.outcome == "wrong" else attempts.c.state == "damaged"
     return update(
         db,
         job_id,
         attempt,
-        state=verdict.outcome,
-        reason=verdict.stages[-1].reason,
+        state=sa.case((keeps, attempts.c.state), else_=verdict.outcome),
+        reason=sa.case((keeps, attempts.c.reason), else_=verdict.stages[-1].reason),
         verdict_entry=chain.append(db, sealed),
         units=verdict.stages[0].units,
         replayed=verdict.stages[0].replayed,
@@ -90,12 +92,6 @@ def envelopes(db: Connection, job_id: str, attempt: Attempt) -> list[bytes]:
 
 def seed(db: Connection, job_id: str, attempt: Attempt) -> str:
     return str(db.execute(sa.select(attempts.c.seed).where(_is(job_id, attempt))).scalar_one())
-
-
-def period(db: Connection, job_id: str, attempt: Attempt) -> tuple[float, float]:
-    """When an attempt that has ended ran, by the master's clock."""
-    started, ended = db.execute(sa.select(attempts.c.started, attempts.c.ended).where(_is(job_id, attempt))).one()
-    return started or ended, ended
 
 
 def last_entry(db: Connection) -> int:

@@ -12,9 +12,11 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    false,
+    true,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 VERSION_TABLE = "amr_version"
 
 metadata = MetaData()
@@ -60,6 +62,8 @@ job_inputs = Table(
     Column("job_id", ForeignKey(jobs.c.id), primary_key=True),
     Column("url", Text, primary_key=True, index=True),
     Column("dataset", Text, nullable=False, index=True),
+    Column("is_input", Boolean, nullable=False, server_default=true()),
+    Column("is_side_file", Boolean, nullable=False, server_default=false()),
     comment="Each file that a job reads, with the digest of the dataset that holds it, or ''.",
 )
 
@@ -102,6 +106,20 @@ attempts = Table(
         *("job_id", "state", "worker", "methods"),
         *("task", "started", "ended", "audit_seconds", "units", "replayed", "verdict_entry"),
     ),
+)
+
+trial_runs = Table(
+    "amr_trial_runs",
+    metadata,
+    Column("job_id", ForeignKey(jobs.c.id), primary_key=True),
+    Column("attempt", Text, primary_key=True),
+    Column("place", Integer, primary_key=True),
+    Column("side", Text, nullable=False),
+    Column("worker", Text, nullable=False),
+    Column("result", Text, nullable=False),
+    Column("receipt", Text, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("receipt_entry", BigInteger),
 )
 
 chain = Table(

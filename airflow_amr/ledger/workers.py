@@ -1,15 +1,20 @@
 """Workers' standing across jobs."""
 
 import time
+from itertools import takewhile
 from typing import Any, Literal
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from airflow_amr.ledger.tables import attempts, datasets, job_inputs, jobs, worker_events, workers
+from airflow_amr.model.attempt import Blame
 from airflow_amr.model.value import Value
 
 Standing = Literal["trusted", "suspect", "quarantined"]
+AUDITOR = "auditor"
+PASSES_TO_BE_TRUSTED = 50
+"""A worker that got one task in ten wrong would pass so many with a chance of 1 in 200."""
 
 
 class Worker(Value):
@@ -44,6 +49,40 @@ def set_standing(db: Connection, worker: str, standing: Standing, actor: str, re
     db.execute(workers.insert(), {"name": worker, "standing": standing, "since": now})
     event = {"worker": worker, "time": now, "standing": standing, "actor": actor, "reason": reason, "job_id": job_id}
     db.execute(worker_events.insert(), event)
+
+
+def follow_blame(db: Connection, worker: str, blame: Blame, reason: str, job_id: str) -> None:
+    """Change a worker's standing now that a job has blamed or cleared it. Only a person ends a quarantine."""
+    now = standings(db).get(worker, "trusted")
+    if blame == "convicted":
+        set_standing(db, worker, "quarantined", AUDITOR, reason, job_id)
+    elif blame == "suspect" and now != "quarantined":
+        set_standing(db, worker, "suspect", AUDITOR, reason, job_id)
+    elif not blame and now == "suspect" and not _is_still_blamed(db, worker):
+        set_standing(db, worker, "trusted", AUDITOR, reason, job_id)
+
+
+def _is_still_blamed(db: Connection, worker: str) -> bool:
+    """By any job that has made it a suspect since it was last trusted."""
+    since_trusted = takewhile(lambda event: event.standing != "trusted", reversed(events(db, worker)))
+    blaming = attempts.c.job_id.in_({event.job_id for event in since_trusted})
+    return bool(db.scalar(sa.select(sa.exists().where(blaming, attempts.c.worker == worker, attempts.c.blame != ""))))
+
+
+def whole_passes(db: Connection, worker: str) -> int:
+    """How many of its tasks have passed a whole replay, in jobs that began after its standing last changed."""
+    since = sa.select(workers.c.since).where(workers.c.name == worker).scalar_subquery()
+    whole = (~attempts.c.methods.contains(":sample"), ~attempts.c.methods.contains(":scan"), attempts.c.units > 0)
+    passed = (attempts.c.worker == worker, attempts.c.state == "passed", jobs.c.submitted > since)
+    return int(db.scalar(_real_attempts(sa.func.count()).where(*passed, *whole)))
+
+
+def trust_if_proven(db: Connection, worker: str, job_id: str) -> bool:
+    """Whether a suspect has just returned to trusted."""
+    if proven := standings(db).get(worker) == "suspect" and whole_passes(db, worker) >= PASSES_TO_BE_TRUSTED:
+        reason = f"{PASSES_TO_BE_TRUSTED} of its tasks have since been replayed whole, and all passed."
+        set_standing(db, worker, "trusted", AUDITOR, reason, job_id)
+    return proven
 
 
 def everyone(db: Connection) -> list[Worker]:

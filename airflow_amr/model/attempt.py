@@ -18,6 +18,7 @@ AttemptState = Literal[
     "lost",  # it left no receipt
     "abandoned",  # its wave was stopped, through no fault of the attempt's
 ]
+Blame = Literal["", "suspect", "convicted"]
 
 
 class Attempt(Value):
@@ -33,7 +34,7 @@ class Attempt(Value):
     verdict: Verdict | None = None
     reason: str = ""
     seconds: float = 0
-    blame: Literal["", "suspect", "convicted"] = ""
+    blame: Blame = ""
     evidence: str = ""
     stderr: str = ""
 

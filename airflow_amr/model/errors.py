@@ -1,5 +1,7 @@
 """Errors, sorted by what the reader should do about them."""
 
+import traceback
+
 
 class AmrError(Exception):
     """The message names the cause and the next step, and holds no records."""
@@ -7,6 +9,10 @@ class AmrError(Exception):
 
 class UsageError(AmrError):
     """The job, its input or the settings are mistaken. Trying again will not help."""
+
+    @classmethod
+    def of_denial(cls, error: PermissionError) -> "UsageError":
+        return cls(f"{error}. Give this user access, or choose another path.")
 
 
 class ProgramError(AmrError):
@@ -17,12 +23,23 @@ class AuditError(AmrError):
     """The audit did not pass, so nothing was published."""
 
 
+class ProgramAtFaultError(AuditError):
+    """No run of a task can be made to agree with its replay, so the program is the cause and nobody is blamed."""
+
+
 class OutageError(AmrError):
     """Storage, the ledger or the cluster let us down. Nobody is blamed, and trying again may help."""
 
 
 class InternalError(AmrError):
     """A bug in airflow-amr or in a format's package. Nobody is blamed, and trying again will not help."""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "InternalError":
+        return cls(
+            "This is a bug in airflow-amr, or in a package that adds a format. No worker is at fault. Please report "
+            f"it with what follows.\n{''.join(traceback.format_exception(error)).rstrip()}"
+        )
 
 
 class InputChangedError(AmrError):

@@ -61,3 +61,7 @@ class WaveRecord(Value):
     maps: tuple[int, ...]
     """For reduces, the number of the attempt of each map that they are given."""
     live: bool = True
+    on: str = ""
+    """The one worker that must run it."""
+    trial: str = ""
+    """The attempt that it runs again, if it is a run of that attempt's trial."""

@@ -50,7 +50,7 @@ def file_name(blobs: tuple[Blob, ...]) -> str:
 class Failure(Value):
     """Why an attempt made no output."""
 
-    kind: Literal["program", "usage", "input-changed", "damaged-input", "malformed-input", "outage"]
+    kind: Literal["program", "usage", "input-changed", "damaged-input", "malformed-input", "outage", "internal"]
     message: str
     url: str = ""
     """The damaged file."""
@@ -62,8 +62,6 @@ class Receipt(Value):
     order: Digest
     """The digest of the order, which fixes the programs, their input and their variables."""
     worker: str
-    day: str
-    """The date on which the attempt began, in the job's time zone."""
     stages: tuple[StageReceipt, ...] = ()
     failure: Failure | None = None
     counters: dict[str, dict[str, int]] = {}

@@ -76,9 +76,11 @@ class StageFinding(Value):
     unordered: bool = False
     """The program's line order varies, so outputs were compared as multisets."""
     replay_digests: tuple[str, ...] = ()
-    """Of the auditor's whole replay: its lines in order and, where that was computed, as a multiset."""
+    """The name of the file that the auditor's whole replay made. Version 1 may add a digest of its sorted rows."""
     trail: Blob | None = None
     """The stage's provenance."""
+    malformed: bool = False
+    """The worker's files break the format's rules, and those of the auditor's replay keep them."""
 
     @property
     def unit(self) -> str:
@@ -126,20 +128,12 @@ class Verdict(Value):
     trust: Trust
     stages: tuple[StageFinding, ...]
     """Ends at the first stage that did not pass."""
-    same_environment: bool = True
-    """The replay had the attempt's interpreter and calendar day."""
     damaged_url: str = ""
     exhibits: Exhibits | None = None
 
     @property
     def outcome(self) -> Outcome:
         return self.stages[-1].outcome
-
-    def bears_out(self, wrong: "Verdict") -> bool:
-        """Whether this is another worker's pass, with output equal to the whole replay that contradicted `wrong`."""
-        finding = wrong.stages[-1]
-        replayed = {digest for stage in self.stages if stage.stage == finding.stage for digest in stage.replay_digests}
-        return self.outcome == "passed" and self.worker != wrong.worker and bool(replayed & {*finding.replay_digests})
 
     def words(self) -> str:
         return " ".join(stage.words(self.policy) for stage in self.stages)

@@ -3,14 +3,19 @@
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from datetime import datetime
 from itertools import repeat
 from pathlib import Path
-from zoneinfo import ZoneInfo
 
-from airflow_amr.model.errors import DamagedError, InputChangedError, MalformedError, ProgramError, UsageError
-from airflow_amr.model.job import Job, Order
+from airflow_amr.model.errors import (
+    DamagedError,
+    InputChangedError,
+    InternalError,
+    MalformedError,
+    OutageError,
+    ProgramError,
+    UsageError,
+)
+from airflow_amr.model.job import Order
 from airflow_amr.model.receipt import Failure, Receipt, Result
 from airflow_amr.model.value import value_digest
 from airflow_amr.runtime.conduct import Conduct
@@ -19,7 +24,7 @@ from airflow_amr.runtime.program import ProgramRun
 from airflow_amr.runtime.reporter import Reporter
 from airflow_amr.runtime.workspace import Workspace, unpack_bundle
 from airflow_amr.storage.blobs import store, write_segments
-from airflow_amr.storage.filesystems import Storage
+from airflow_amr.storage.filesystems import Storage, naming_full_disk
 from airflow_amr.storage.signing import SigningKey
 
 
@@ -35,7 +40,7 @@ def run_task(
 
     A failure of the job's own is reported in the receipt, so that an engine never holds it against the host.
     """
-    day, reporter = today(order.job), Reporter(order.job.recipe.reporter_prefix, order.mask)
+    reporter = Reporter(order.job.recipe.reporter_prefix, order.mask)
     results: list[Result] = []
     failure = None
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
@@ -46,16 +51,17 @@ def run_task(
         container.mkdir()
         storage.make_folder(order.folder)
         try:
-            workspace = Workspace(
-                order, worker, unpack_bundle(storage, order.job.bundle_file, scratch / "bundles"), container
-            )
-            for stage in order.stages:
-                source = stage_input(storage, order, stage, results[0] if results else None, own)
-                run = ProgramRun(workspace, stage, own, reporter, progress)
-                results.append(conduct.run_stage(stage, run, source, made))
+            with naming_full_disk(name):
+                workspace = Workspace(
+                    order, worker, unpack_bundle(storage, order.job.bundle_file, scratch / "bundles"), container
+                )
+                for stage in order.stages:
+                    source = stage_input(storage, order, stage, results[0] if results else None, own)
+                    run = ProgramRun(workspace, stage, own, reporter, progress)
+                    results.append(conduct.run_stage(stage, run, source, made))
             with ThreadPoolExecutor() as threads:  # closing a file on HDFS often waits half a second
                 list(threads.map(store, repeat(storage), list(made.iterdir()), repeat(order.folder)))
-        except (ProgramError, UsageError, InputChangedError, DamagedError, MalformedError, OSError) as error:
+        except Exception as error:
             results, failure = [], _failure(error)
         stderr = None
         if said := "\n".join(filter(None, [reporter.tail, reporter.status and f"Last status: {reporter.status}"])):
@@ -67,7 +73,6 @@ def run_task(
             order.attempt,
             value_digest(order.given({})),
             worker,
-            day,
             stages,
             failure,
             reporter.counters,
@@ -100,16 +105,6 @@ def _failure(error: Exception) -> Failure:
             return Failure("damaged-input", str(error), error.url)
         case MalformedError():
             return Failure("malformed-input", f"Its input is not valid map output: {error}.")
-    return Failure("outage", str(error))
-
-
-def today(job: Job) -> str:
-    """The date that the job's programs see."""
-    return datetime.now(zone_of(job)).date().isoformat()
-
-
-def zone_of(job: Job) -> ZoneInfo | None:
-    """None stands for the host's."""
-    with suppress(KeyError, ValueError, OSError):
-        return ZoneInfo((job.variables | job.recipe.variables)["TZ"])
-    return None
+        case OSError() | MemoryError() | OutageError():
+            return Failure("outage", str(error) or "out of memory")
+    return Failure("internal", str(InternalError.of(error)))

@@ -75,7 +75,6 @@ class AuditorGroup:
         job, (attempt, whole, stateful) = self._job, audit
         with job.amr.ledger.reading() as db:
             seed = attempts.seed(db, job.id, attempt)
-            # A cheat that lies about its interpreter or its clock is only ever a suspect, so no sample vouches for one.
             if workers.standings(db).get(attempt.worker) == "suspect":
                 whole = frozenset(ROLES)
         assert attempt.receipt
@@ -118,6 +117,8 @@ class AuditorGroup:
             attempt = job.remember(
                 attempts.record_verdict(db, job.id, attempt, sealed, verdict, finding.differences, finding.seconds)
             )
+            if attempt.state == "passed" and workers.trust_if_proven(db, attempt.worker, job.id):
+                log.info("%s has passed enough whole replays, and is trusted again.", attempt.worker)
         level = logging.INFO if verdict.outcome == "passed" else logging.WARNING
         log.log(level, "%s on %s: %s. %s", attempt.name, attempt.worker, verdict.outcome, printable(verdict.words()))
         if verdict.damaged_url.startswith(f"{job.plan.job.work}/"):

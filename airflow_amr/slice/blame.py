@@ -1,14 +1,18 @@
-"""Rule 2: what follows for a worker whose attempt was wrong. A drill's blame stays within its job."""
+"""Rule 2: what follows for a worker whose attempt was wrong. A drill's blame stays within its job.
+
+It is a suspect at once, with evidence that is marked unproven. It is convicted by a trial, or by a malformed file under
+its own receipt. It is cleared if the job shows that its program, and not the worker, is the cause.
+"""
 
 import logging
-import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
-from airflow_amr.ledger import attempts, workers
-from airflow_amr.model.attempt import Attempt
+from airflow_amr.ledger import workers
+from airflow_amr.model.attempt import Attempt, Blame
 from airflow_amr.model.errors import DamagedError
-from airflow_amr.runtime.task import zone_of
-from airflow_amr.slice.clock import clock_explains
-from airflow_amr.slice.decision import Blame, proven
+from airflow_amr.model.evidence import Proof
+from airflow_amr.model.trial import TrialRun, outcome, trial_words
 from airflow_amr.slice.standing import affected
 from airflow_amr.slice.tracking import TrackedJob
 
@@ -17,59 +21,126 @@ alarm = logging.getLogger(f"{__name__}.capacity")
 
 _LOGGED_DATASETS = 20
 
+Trials = Mapping[str, Sequence[TrialRun]]
 
-def settle(job: TrackedJob, task: str) -> None:
-    """Convict the workers that another attempt at this task has now shown to be wrong."""
-    for blame in list(proven(job.attempts[task])):
-        if not (blame.wrong.verdict and blame.wrong.verdict.same_environment):
-            _suspect(job, blame.wrong, "its interpreter or the calendar day differed from the replay's")
-        elif _printed_the_time(job, blame.wrong):
-            _suspect(job, blame.wrong, "its rows differ in what may be the time of day. If so, pass that in instead")
-        elif evidence := _evidence(job, blame):
-            _convict(job, blame, evidence)
+
+def _is_malformed(attempt: Attempt) -> bool:
+    return bool(attempt.verdict and attempt.verdict.exhibits and attempt.verdict.stages[-1].malformed)
+
+
+def _wrong_by_worker(everything: Iterable[Attempt], trials: Trials) -> dict[str, list[Attempt]]:
+    """The first of each worker's is the one that its evidence and its trial are about. More trials, more chances."""
+
+    def strength(attempt: Attempt) -> tuple[bool, ...]:
+        has_exhibits = bool(attempt.verdict and attempt.verdict.exhibits)
+        return _is_malformed(attempt), attempt.name in trials, bool(attempt.evidence), has_exhibits
+
+    found = defaultdict(list)
+    for attempt in sorted((each for each in everything if each.state == "wrong"), key=strength, reverse=True):
+        found[attempt.worker].append(attempt)
+    return found
+
+
+def _is_unrepeatable(trials: Trials) -> bool:
+    return any(outcome(runs) == "unrepeatable" for runs in trials.values())
+
+
+def awaiting_trial(everything: Iterable[Attempt], trials: Trials, quarantined: frozenset[str]) -> list[Attempt]:
+    """A quarantined worker gets no task, not even for its trial."""
+    return [
+        first
+        for worker, (first, *_) in _wrong_by_worker(everything, trials).items()
+        if first.blame == "suspect" and first.evidence and worker not in quarantined
+        if not (outcome(trials.get(first.name, ())) or _is_unrepeatable(trials))
+    ]
+
+
+def settle(job: TrackedJob, *, trials_are_over: bool = False, program_at_fault: bool = False) -> None:
+    """Bring blame, evidence and standings into line with what the job has shown so far.
+
+    A trial convicts only once all are over, since a later one may show that the program is not repeatable.
+    """
+    cleared = program_at_fault or _is_unrepeatable(job.trials)
+    for attempt in [each for each in job.all_attempts() if each.blame == "suspect" and each.state != "wrong"]:
+        _clear(job, [attempt], f"{attempt.name} passed when it was replayed under other settings.")
+    for wrong in _wrong_by_worker(job.all_attempts(), job.trials).values():
+        first, runs = wrong[0], job.trials.get(wrong[0].name, [])
+        if any(each.blame == "convicted" for each in wrong):
+            _mark(job, wrong, "convicted", {each.name: each.evidence for each in wrong})
+        elif _is_malformed(first) and (evidence := _evidence(job, first, "malformed")):
+            _convict(job, wrong, evidence, f"{first.name} has a malformed file under the worker's own receipt.")
+        elif cleared:
+            _clear(job, wrong, f"The program, and not the worker, seems to be why {first.name} was wrong.")
+        elif trials_are_over and outcome(runs) == "convicted" and (evidence := _evidence(job, first, "trial")):
+            _convict(job, wrong, evidence, f"{first.name} was wrong. {trial_words(runs)}")
         else:
-            _suspect(job, blame.wrong, "a file that the evidence needs has been lost")
+            _suspect(job, wrong)
+            if trials_are_over and runs:
+                log.warning("%s stays a suspect. %s", first.worker, trial_words(runs))
 
 
-def settle_unproven(job: TrackedJob) -> None:
-    """When the job has passed, wrong attempts that no other worker repeated leave their workers suspects."""
-    for attempt in [each for each in job.all_attempts() if each.state == "wrong" and not each.blame]:
-        _suspect(job, attempt, "no other worker's output was there to compare with the replay's")
-
-
-def _printed_the_time(job: TrackedJob, wrong: Attempt) -> bool:
-    with job.amr.ledger.reading() as db:
-        differences, (started, ended) = attempts.differences(db, job.id, wrong), attempts.period(db, job.id, wrong)
-    zone = zone_of(job.plan.job)
-    return differences is not None and clock_explains(differences, (started, ended), (ended, time.time()), zone)
-
-
-def _evidence(job: TrackedJob, blame: Blame) -> str | None:
+def _evidence(job: TrackedJob, wrong: Attempt, proof: Proof) -> str:
+    """Empty if a file that it needs has been lost."""
     from airflow_amr.slice.evidence import write_evidence
 
-    exhibits = blame.wrong.verdict and blame.wrong.verdict.exhibits
+    exhibits = wrong.verdict and wrong.verdict.exhibits
     try:
-        return write_evidence(job, blame, exhibits) if exhibits else None
+        return write_evidence(job, wrong, exhibits, proof) if exhibits else ""
     except DamagedError:
-        return None
+        return ""
 
 
-def _convict(job: TrackedJob, blame: Blame, evidence: str) -> None:
-    wrong, witness = blame
-    reason = f"{wrong.name} was wrong, and {witness.worker} then gave the auditor's output."
+def _mark(
+    job: TrackedJob, wrong: Sequence[Attempt], blame: Blame, evidence: Mapping[str, str], reason: str = ""
+) -> None:
+    """With a `reason`, the worker's standing follows in the same transaction."""
+    changed = [each for each in wrong if (each.blame, each.evidence) != (blame, evidence.get(each.name, ""))]
+    if not changed:
+        return
+    worker = wrong[0].worker
     with job.writing() as db:
-        job.update(db, wrong, blame="convicted", evidence=evidence)
-        if job.plan.job.drill:
-            log.warning("%s is convicted in a drill: %s Evidence: %s", wrong.worker, reason, evidence)
-            return
-        workers.set_standing(db, wrong.worker, "quarantined", "auditor", reason, job.id)
-        quarantined = workers.quarantined(db)
-    log.warning("%s is convicted and quarantined: %s Evidence: %s", wrong.worker, reason, evidence)
-    current = [each for each in affected(job.amr, wrong.worker) if not each.dataset.replaced]
+        for each in changed:
+            job.update(db, each, blame=blame, evidence=evidence.get(each.name, ""))
+        if reason and not job.plan.job.drill:
+            workers.follow_blame(db, worker, blame, reason, job.id)
+    for url in {each.evidence for each in changed} - {"", *evidence.values()}:
+        job.amr.storage.remove(url)
+
+
+def _suspect(job: TrackedJob, wrong: Sequence[Attempt]) -> None:
+    first = wrong[0]
+    if all(each.blame for each in wrong):
+        return
+    is_news = not any(each.blame for each in wrong)
+    evidence = first.evidence or _evidence(job, first, "none")
+    _mark(job, wrong, "suspect", {first.name: evidence}, f"{first.name} was wrong." if is_news else "")
+    if is_news:
+        drill = " in a drill" if job.plan.job.drill else ""
+        log.warning(
+            "%s is a suspect%s, since %s was wrong. It gets no more of this job.", first.worker, drill, first.name
+        )
+
+
+def _clear(job: TrackedJob, wrong: Sequence[Attempt], reason: str) -> None:
+    if any(each.blame for each in wrong):
+        _mark(job, wrong, "", {}, reason)
+        log.warning("%s is no longer blamed. %s", wrong[0].worker, reason)
+
+
+def _convict(job: TrackedJob, wrong: Sequence[Attempt], evidence: str, reason: str) -> None:
+    worker = wrong[0].worker
+    _mark(job, wrong, "convicted", {wrong[0].name: evidence}, reason)
+    if job.plan.job.drill:
+        log.warning("%s is convicted in a drill: %s Evidence: %s", worker, reason, evidence)
+        return
+    log.warning("%s is convicted and quarantined: %s Evidence: %s", worker, reason, evidence)
+    current = [each for each in affected(job.amr, worker) if not each.dataset.replaced]
     for each in current[:_LOGGED_DATASETS]:
         log.warning("%s %s %s.", each.dataset.output, "holds" if each.direct else "derives from", "work of that worker")
     if len(current) > _LOGGED_DATASETS:
-        log.warning("`amr workers show %s` lists all %d such datasets.", wrong.worker, len(current))
+        log.warning("`amr workers show %s` lists all %d such datasets.", worker, len(current))
+    with job.amr.ledger.reading() as db:
+        quarantined = workers.quarantined(db)
     _warn_if_few_are_left(job.amr.engine.workers(), quarantined)
 
 
@@ -79,12 +150,3 @@ def _warn_if_few_are_left(available: frozenset[str] | None, quarantined: frozens
             "Quarantine leaves %s. Add workers, or release one with `amr workers release NAME`.",
             f"only {min(left)}, so a task that it gets wrong cannot be run again" if left else "no worker at all",
         )
-
-
-def _suspect(job: TrackedJob, wrong: Attempt, doubt: str) -> None:
-    reason = f"{wrong.name} was wrong, but {doubt}."
-    with job.writing() as db:
-        job.update(db, wrong, blame="suspect")
-        if not job.plan.job.drill and wrong.worker not in workers.quarantined(db):
-            workers.set_standing(db, wrong.worker, "suspect", "auditor", reason, job.id)
-    log.warning("%s is a suspect%s: %s", wrong.worker, " in a drill" if job.plan.job.drill else "", reason)

@@ -1,11 +1,20 @@
 """What to audit, what to run, and when to stop. This takes values and returns values."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from airflow_amr.model.attempt import Attempt
-from airflow_amr.model.errors import AmrError, AuditError, OutageError, ProgramError, UsageError
+from airflow_amr.model.drill import Drill
+from airflow_amr.model.errors import (
+    AmrError,
+    AuditError,
+    InternalError,
+    OutageError,
+    ProgramAtFaultError,
+    ProgramError,
+    UsageError,
+)
 from airflow_amr.model.job import task_stage
 from airflow_amr.model.value import Stage
 from airflow_amr.model.verdict import Policy
@@ -13,6 +22,7 @@ from airflow_amr.model.wording import plural
 
 MAX_ATTEMPTS = 4
 _ALL_STAGES: frozenset[Stage] = frozenset(("map", "combine", "reduce"))
+_ERRORS = {"program": ProgramError, "usage": UsageError, "internal": InternalError, "damaged": AuditError}
 
 
 class Audit(NamedTuple):
@@ -26,6 +36,7 @@ class Run(NamedTuple):
     input: str
     had_it: frozenset[str]
     """Workers to keep off if any other is left."""
+    on: str = ""
 
 
 @dataclass
@@ -49,6 +60,8 @@ class Situation:
     """Whether an attempt needs a verdict before it is accepted."""
     quarantined: frozenset[str]
     max_failures: int
+    drill: Drill | None = None
+    """A drill for which no task has yet been run again."""
 
 
 def decide(situation: Situation) -> Decision:
@@ -83,6 +96,7 @@ class _Decider:
         maps = [task for task in attempts if task_stage(task) == "map"]
         for task in maps:
             self._decide_task(task, "")
+        self._give_the_drill_a_task("map", maps)
         inputs: Mapping[str, str] = {}
         if len(decision.accepted) == len(maps):
             decision.maps = tuple(decision.accepted[task].number for task in maps)
@@ -94,7 +108,20 @@ class _Decider:
                     decision.audits.append(Audit(attempt, self._whole(attempt), self._stateful))
             if task in inputs:
                 self._decide_task(task, inputs[task])
+        self._give_the_drill_a_task("reduce", list(inputs))
         return decision
+
+    def _give_the_drill_a_task(self, kind: Stage, tasks: Sequence[str]) -> None:
+        """If chance gave the drill's workers nothing to tamper with, the fullest task is run again on one of them."""
+        drill, decision = self._situation.drill, self._decision
+        if not drill or (drill.target == "reduce") != (kind == "reduce"):
+            return
+        everything = [attempt for task in tasks for attempt in self._situation.attempts[task]]
+        drilled = any(each.worker in drill.workers and (_rows(each) or not each.receipt) for each in everything)
+        usable = [worker for worker in drill.workers if worker not in self._distrusted]
+        if tasks and usable and not drilled and all(task in decision.accepted for task in tasks):
+            fullest = decision.accepted.pop(max(tasks, key=lambda task: _rows(decision.accepted[task])))
+            decision.runs.append(Run(fullest.task, fullest.input, frozenset(), usable[0]))
 
     def _decide_task(self, task: str, given: str) -> None:
         decision, everything = self._decision, self._situation.attempts[task]
@@ -109,7 +136,7 @@ class _Decider:
         elif last and last.state in ("unaudited", "passed"):
             decision.accepted[task] = last
         elif last and last.state == "unverifiable":
-            decision.failure = AuditError(f"Task {task} is unverifiable, and nobody is blamed. {last.reason}")
+            decision.failure = ProgramAtFaultError(f"Task {task} is unverifiable, and nobody is blamed. {last.reason}")
         elif self._exhausted(history):
             decision.failure = give_up(task, history)
         else:
@@ -117,7 +144,12 @@ class _Decider:
 
     def _needs_retrial(self, attempt: Attempt) -> bool:
         """Confinement may be what made the replay differ. Turning replays off never clears an attempt."""
-        if attempt.state != "wrong" or attempt.blame or not attempt.verdict or not self._situation.policy:
+        if (
+            attempt.state != "wrong"
+            or attempt.blame == "convicted"
+            or not attempt.verdict
+            or not self._situation.policy
+        ):
             return False
         stage = attempt.verdict.stages[-1].stage
         return self._situation.policy.mode(stage) not in ("off", attempt.verdict.policy.mode(stage))
@@ -136,7 +168,13 @@ class _Decider:
 
     def _exhausted(self, history: Sequence[Attempt]) -> bool:
         limit, crashes = self._situation.max_failures, sum(_failure_kind(each) == "program" for each in history)
-        return crashes >= limit or len(history) >= max(MAX_ATTEMPTS, limit if crashes else 0)
+        # A refusal or a bug comes every time. It takes two workers to say so, as one of them could lie.
+        certain = {each.worker for each in history if _failure_kind(each) in ("usage", "internal")}
+        return len(certain) > 1 or crashes >= limit or len(history) >= max(MAX_ATTEMPTS, limit if crashes else 0)
+
+
+def _rows(attempt: Attempt) -> int:
+    return sum(stage.rows for stage in attempt.receipt.stages) if attempt.receipt else 0
 
 
 def _failure_kind(attempt: Attempt) -> str | None:
@@ -153,29 +191,12 @@ def give_up(task: str, history: Sequence[Attempt]) -> AmrError:
     tried = f"Task {task} was tried {plural(len(history), 'time')}, on {workers}"
     last = {each.state: each for each in history} | {_failure_kind(each): each for each in history}
     if "wrong" in last:
-        return AuditError(
+        return ProgramAtFaultError(
             f"{tried}, and no worker's output equalled the auditor's, so nobody is blamed. {last['wrong'].reason} "
             "Either all of them are at fault, or the program behaves differently in a replay: look for what it reads "
             'from its host, and for writes or connections that it lets fail (replay="unconfined" allows those).'
         )
-    for kind, error in (("program", ProgramError), ("usage", UsageError), ("damaged", AuditError)):
+    for kind, error in _ERRORS.items():
         if kind in last:
             return error(f"{tried}. {last[kind].reason}")
     return OutageError(f"{tried}. The last attempt was lost: {history[-1].reason}")
-
-
-class Blame(NamedTuple):
-    wrong: Attempt
-    witness: Attempt
-    """Another worker's attempt, whose output equals the auditor's whole replay."""
-
-
-def proven(history: Sequence[Attempt]) -> Iterator[Blame]:
-    """Rule 2: the wrong attempts at one task that another worker has now shown to be so."""
-    for wrong in history:
-        if wrong.state != "wrong" or wrong.blame or not wrong.verdict:
-            continue
-        for witness in history:
-            if witness.state == "passed" and witness.verdict and witness.verdict.bears_out(wrong.verdict):
-                yield Blame(wrong, witness)
-                break

@@ -14,7 +14,7 @@ from airflow_amr.audit.pin import pin
 from airflow_amr.engines.base import STANDBY_SUFFIX, Ended, StandbyEngine, Wave
 from airflow_amr.ledger import attempts, chain, jobs, keys
 from airflow_amr.model.attempt import Attempt
-from airflow_amr.model.errors import AuditError, DamagedError, InputChangedError
+from airflow_amr.model.errors import AuditError, DamagedError, InputChangedError, ProgramAtFaultError
 from airflow_amr.model.job import Order, task_stage
 from airflow_amr.model.plan import WaveRecord
 from airflow_amr.model.receipt import Failure
@@ -23,6 +23,7 @@ from airflow_amr.slice.credentials import with_credentials
 from airflow_amr.slice.decision import Decision, Run, give_up
 from airflow_amr.slice.tracking import TrackedJob
 from airflow_amr.storage.blobs import read_small, segment_chunks
+from airflow_amr.storage.formats import input_format
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +41,9 @@ class Dispatcher:
         self._job, self._engine = job, job.amr.engine
         self.live: dict[str, Wave] = {}
         self._seen: set[str] = set()
+        self._kept_off: frozenset[str] = frozenset()
         self._standby: WaveRecord | None = None
-        for record in [record for record in job.waves.values() if record.live]:
+        for record in [record for record in job.waves.values() if record.live and not record.trial]:
             wave = job.wave(record)
             if not wave.orders:
                 self._standby = record
@@ -52,6 +54,14 @@ class Dispatcher:
                 self._engine.kill(wave.id)  # a standby's workers may be waiting for what never reached them
                 self._close(wave, "abandoned", "")
 
+    def keep_off(self, barred: frozenset[str]) -> None:
+        """Tasks that are queued must not go to a worker that has been barred since."""
+        if not barred <= self._kept_off:
+            self._kept_off |= barred
+            for wave in self.live.values():
+                if newly := self._kept_off - wave.avoid:
+                    self._engine.keep_off(wave, newly)
+
     def start(self, decision: Decision, quarantined: frozenset[str]) -> None:
         """Tasks that must keep off the same workers go in one wave."""
         available, barred = self._engine.workers(), decision.barred | quarantined
@@ -59,11 +69,11 @@ class Dispatcher:
             raise self._no_worker(decision, available, quarantined)
         if available is not None and self.live:
             return  # on a cluster a wave costs many seconds, so reruns wait for company
-        waves: dict[tuple[str, frozenset[str]], list[Run]] = defaultdict(list)
+        waves: dict[tuple[str, frozenset[str], str], list[Run]] = defaultdict(list)
         for run in decision.runs:
             fresh = available is None or available - barred - run.had_it
-            waves[task_stage(run.task), barred | run.had_it if fresh else barred].append(run)
-        for (stage, avoid), runs in list(waves.items())[: MAX_LIVE_WAVES - len(self.live)]:
+            waves[task_stage(run.task), barred | run.had_it if fresh else barred, run.on].append(run)
+        for (stage, avoid, _), runs in list(waves.items())[: MAX_LIVE_WAVES - len(self.live)]:
             self._submit(runs, avoid, decision.maps if stage == "reduce" else ())
 
     def _no_worker(self, decision: Decision, available: frozenset[str], quarantined: frozenset[str]) -> AuditError:
@@ -75,12 +85,13 @@ class Dispatcher:
         task = decision.runs[0].task
         wrong = [attempt for attempt in self._job.attempts[task] if attempt.state == "wrong"]
         advice = give_up(task, wrong) if wrong else "Add workers, or release one with `amr workers release NAME`."
-        return AuditError(f"No worker is left to run task {task} ({listed or 'none is up'}). {advice}")
+        kind = ProgramAtFaultError if wrong else AuditError
+        return kind(f"No worker is left to run task {task} ({listed or 'none is up'}). {advice}")
 
     def _submit(self, runs: Sequence[Run], avoid: frozenset[str], maps: tuple[int, ...]) -> None:
-        job = self._job
+        job, on = self._job, runs[0].on
         standing = self._claim_standby(runs, avoid, maps)
-        record = standing or WaveRecord(f"amr-{job.id}-{len(job.waves)}", avoid, maps)
+        record = standing or WaveRecord(job.next_wave_id, avoid, maps, on=on)
         started = [Attempt(run.task, len(job.attempts[run.task]), record.id, input=run.input) for run in runs]
         self._standby = standby = self._plan_standby(record, started)
         added = [] if standing else [record, standby] if standby else [record]
@@ -94,7 +105,8 @@ class Dispatcher:
         tasks = (
             ", ".join(run.task for run in runs) if len(runs) < 5 else f"{len(runs):,} {task_stage(runs[0].task)} tasks"
         )
-        log.info("Running %s%s.", tasks, f", keeping off {', '.join(sorted(avoid))}" if avoid else "")
+        where = f" on {on}, for the drill" if on else f", keeping off {', '.join(sorted(avoid))}" if avoid else ""
+        log.info("Running %s%s.", tasks, where)
         wave = self.live[record.id] = job.wave(record)
         if standby:
             reduces = [Order(job.plan.job, task, 0) for task in job.reduces]
@@ -108,7 +120,7 @@ class Dispatcher:
         job = self._job
         if not isinstance(self._engine, StandbyEngine) or [attempt.task for attempt in started] != job.maps:
             return None
-        if not job.reduces or any(job.attempts[task] for task in job.reduces):
+        if record.on or not job.reduces or any(job.attempts[task] for task in job.reduces):
             return None
         return WaveRecord(record.id + STANDBY_SUFFIX, record.avoid, tuple(attempt.number for attempt in started))
 
@@ -118,7 +130,7 @@ class Dispatcher:
         if not standby or not isinstance(engine, StandbyEngine):
             return None
         expected = [run.task for run in runs] == self._job.reduces and maps == standby.maps and avoid <= standby.avoid
-        if expected and engine.stands_by(standby.id):
+        if expected and not runs[0].on and engine.stands_by(standby.id):
             return standby
         self._engine.kill(standby.id)
         self._close(self._job.wave(standby), "abandoned", "")
@@ -154,6 +166,8 @@ class Dispatcher:
         state, reason = "lost", ended.reason
         if ended.worker in wave.avoid:
             reason = f"it ran on {ended.worker}, which it had to keep off"
+        elif ended.receipt is None and ended.worker in self._kept_off:
+            state, reason = "abandoned", f"{ended.worker} was barred before it began."
         elif ended.receipt is not None:
             with job.amr.ledger.reading() as db:
                 enrolled = keys.held_by(db, ended.worker)
@@ -168,7 +182,7 @@ class Dispatcher:
                 values |= {"receipt_digest": ended.receipt, "seed": secrets.token_hex(32)}
                 values["units"] = receipt.stages[0].units if receipt.stages else 0
                 if stderr := receipt.stderr:
-                    with suppress(DamagedError):  # it is only for people to read
+                    with suppress(DamagedError, PermissionError):  # it is only for people to read
                         said = read_small(
                             self._job.amr.storage, f"{order.folder}/{stderr.digest}", stderr.digest, 1 << 20
                         )
@@ -186,6 +200,8 @@ class Dispatcher:
         try:
             if order.split and failure.kind != "program":
                 check_unchanged(self._job.amr.storage, order.split.file)
+            if order.split and failure.kind == "usage":  # such as an over-long line, which no rerun would mend
+                deque(input_format(self._job.amr.storage, order.job.recipe.input_format).read(order.split), 0)
             for segment in (order.job.bundle_file, *order.segments) if failure.kind == "damaged-input" else ():
                 if segment.url == failure.url:
                     deque(segment_chunks(self._job.amr.storage, segment), 0)

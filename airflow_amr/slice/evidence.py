@@ -1,32 +1,35 @@
-"""Writes the one file that shows a conviction to be just, and that needs neither the ledger nor the work folder."""
+"""Writes the one file that shows what a worker did wrong, and that needs neither the ledger nor the work folder."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
 import msgspec
+from msgspec.structs import replace
 
-from airflow_amr.audit.evidence import PROGRAMS, STATEMENTS
-from airflow_amr.ledger import attempts, keys
-from airflow_amr.model.evidence import Evidence
+from airflow_amr.audit.evidence import PROGRAMS, RECEIPT, VERDICT, trial_receipt_name
+from airflow_amr.ledger import attempts, keys, trials
+from airflow_amr.model.attempt import Attempt
+from airflow_amr.model.evidence import Evidence, Proof
 from airflow_amr.model.receipt import segments_in
 from airflow_amr.model.verdict import Exhibits
-from airflow_amr.slice.decision import Blame
 from airflow_amr.slice.tracking import TrackedJob
 from airflow_amr.storage.blobs import blob_of, segment_chunks
 from airflow_amr.storage.dossier import dossier_bytes
 from airflow_amr.storage.signing import Envelope, seal
 
 
-def write_evidence(job: TrackedJob, blame: Blame, exhibits: Exhibits) -> str:
-    """The file's URL. Raises DamagedError if an exhibit has been lost."""
-    amr, plan, wrong = job.amr, job.plan, blame.wrong
+def write_evidence(job: TrackedJob, wrong: Attempt, exhibits: Exhibits, proof: Proof) -> str:
+    """The file's URL. It replaces earlier evidence on the attempt. Raises DamagedError if an exhibit is lost."""
+    amr, plan = job.amr, job.plan
     with amr.ledger.reading() as db:
-        envelopes = [envelope for attempt in blame for envelope in attempts.envelopes(db, job.id, attempt)]
+        envelopes = attempts.envelopes(db, job.id, wrong)
+        trial_receipts = trials.receipts(db, job.id, wrong.name) if proof == "trial" else {}
         differences, enrolled = attempts.differences(db, job.id, wrong), keys.held_by(db, wrong.worker)
     receipt = msgspec.json.decode(envelopes[0], type=Envelope)
     worker_key = next((key.pem for key in enrolled if key.signed(receipt)), "")
 
-    contents: dict[str, Iterable[bytes]] = {name: [each] for name, each in zip(STATEMENTS, envelopes, strict=True)}
+    contents: dict[str, Iterable[bytes]] = {RECEIPT: envelopes[:1], VERDICT: envelopes[1:]}
+    contents |= {trial_receipt_name(place): [sealed] for place, sealed in sorted(trial_receipts.items())}
     members = {name: blob_of(chunks) for name, chunks in contents.items()}
     for name, blob in ({PROGRAMS: plan.job.bundle} | exhibits.files).items():
         members[name], contents[name] = blob, segment_chunks(amr.storage, segments_in(plan.audit_folder, (blob,))[0])
@@ -40,6 +43,9 @@ def write_evidence(job: TrackedJob, blame: Blame, exhibits: Exhibits) -> str:
         worker_key,
         differences,
         members,
+        proof,
+        # A lost run's reason may quote the program's stderr.
+        tuple(replace(run, reason="") for run in job.trials[wrong.name]) if proof == "trial" else (),
     )
     sealed = seal(index, {name: blob.digest for name, blob in members.items()}, amr.key)
 

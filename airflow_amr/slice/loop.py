@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from airflow_amr.ledger import jobs, workers
-from airflow_amr.model.errors import AmrError, AuditError, DamagedError, OutageError
+from airflow_amr.model.errors import AmrError, AuditError, DamagedError, OutageError, ProgramAtFaultError
 from airflow_amr.model.job import task_stage
 from airflow_amr.model.plan import JobState
 from airflow_amr.model.verdict import Policy
@@ -22,6 +22,7 @@ from airflow_amr.slice.publication import publish
 from airflow_amr.slice.slice import Slice
 from airflow_amr.slice.swap import recover
 from airflow_amr.slice.tracking import DisplacedError, TrackedJob
+from airflow_amr.slice.trial import Trials
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +89,6 @@ def finish(
         loop = _Loop(job, policy, auditing=True, deadline=deadline, on_progress=on_progress)
         while (decision := loop.run(detach)) is not None:
             _check_stopping(amr)
-            blame.settle_unproven(job)
             try:
                 publish(job, [decision.accepted[task] for task in job.attempts], policy)
             except DamagedError as error:
@@ -211,7 +211,8 @@ def _decide(job: TrackedJob, policy: Policy | None, auditing: bool) -> tuple[Dec
         job.check_held(db)
         quarantined = workers.quarantined(db)
     limit = job.plan.job.recipe.max_attempts
-    return decide(Situation(job.attempts, job.reduce_inputs, policy, auditing, quarantined, limit)), quarantined
+    drill = None if any(wave.on and not wave.trial for wave in job.waves.values()) else job.plan.job.drill
+    return decide(Situation(job.attempts, job.reduce_inputs, policy, auditing, quarantined, limit, drill)), quarantined
 
 
 class _Loop:
@@ -226,25 +227,28 @@ class _Loop:
         self._job, self._policy, self._auditing, self._on_progress = job, policy, auditing, on_progress
         self._auditors = AuditorGroup(job, policy or Policy(), deadline)
         if job.record.message:
-            self._forgive_outages()
-        self._dispatcher = Dispatcher(job)
-        for task in job.attempts:
-            blame.settle(job, task)
+            self._resume()
+        self._dispatcher, self._trials = Dispatcher(job), Trials(job)
+        blame.settle(job)
 
-    def _forgive_outages(self) -> None:
-        """An earlier driver gave up. Attempts that an outage cost it do not count against this one."""
+    def _resume(self) -> None:
+        """An earlier driver gave up, and the cause may have been mended since. What it found in that way is dropped."""
         job = self._job
         with job.writing() as db:
             jobs.update(db, job.id, message="")
             for each in list(job.all_attempts()):
                 failure = each.receipt and each.receipt.failure
-                if each.state == "lost" or (failure and failure.kind == "outage"):
+                if each.state == "lost" or (failure and failure.kind in ("outage", "internal")):
                     job.update(db, each, state="abandoned")
+                elif each.state == "unverifiable":
+                    job.update(db, each, state="unaudited", reason="")
 
     def run(self, detach: bool) -> Decision | None:
         """The decision in which every task has an accepted attempt, or None on detaching."""
         job, dispatcher, auditors = self._job, self._dispatcher, self._auditors
         try:
+            decision, quarantined = _decide(job, self._policy, self._auditing)
+            dispatcher.keep_off(decision.barred | quarantined)
             self._collect()
             while True:
                 began = time.monotonic()
@@ -253,23 +257,32 @@ class _Loop:
                 if decision.failure:
                     raise decision.failure
                 _check_stopping(job.amr)
+                dispatcher.keep_off(decision.barred | quarantined)
                 auditors.start(decision.audits)
                 spent = time.monotonic() - began
                 # Audits under way may call for more reruns, and a wave has a fixed cost.
                 if decision.runs and not auditors.busy:
                     dispatcher.start(decision, quarantined)
-                if not (dispatcher.live or auditors.busy):
+                if not (dispatcher.live or auditors.busy or self._trials.go_on(decision.barred, quarantined)):
+                    blame.settle(job, trials_are_over=True)
                     return decision
-                if detach and not auditors.busy:
+                if detach and not (auditors.busy or self._trials.is_comparing):
                     return None
                 _follow(job, auditors, decision.audits, spent, job.amr.engine.poll_seconds, self._collect)
+        except ProgramAtFaultError:
+            blame.settle(job, program_at_fault=True)
+            raise
         finally:
             auditors.cancel()
+            self._trials.cancel()
 
     def _collect(self) -> None:
+        judged = self._auditors.collect()
+        self._dispatcher.keep_off(frozenset(each.worker for each in judged if each.state == "wrong"))
+        if any(each.state == "wrong" or each.blame for each in judged):
+            blame.settle(self._job)
         self._dispatcher.collect()
-        for attempt in self._auditors.collect():
-            blame.settle(self._job, attempt.task)
+        self._trials.collect()
 
     def _report(self, decision: Decision) -> None:
         if self._on_progress:

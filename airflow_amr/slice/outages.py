@@ -11,7 +11,7 @@ def storage_outages() -> Iterator[None]:
     try:
         yield
     except PermissionError as error:
-        raise UsageError(f"{error}. Give this user access, or choose another path.") from error
+        raise UsageError.of_denial(error) from error
     except NotADirectoryError as error:
         raise UsageError(f"{error.filename} cannot be used: a part of that path is a file, not a folder.") from error
     except OSError as error:

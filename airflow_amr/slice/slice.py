@@ -138,6 +138,23 @@ class Slice:
         key_of = cache(lambda worker: self._enrolled(worker, self.key.derive(worker)))
         return EmbeddedEngine(self.pool, self.settings.workers or cores(), key_of)
 
+    def may_have_worker(self, name: str) -> bool:
+        from airflow_amr.engines.embedded import is_slot_name
+
+        available = self.engine.workers()
+        return is_slot_name(name) if available is None else name in available
+
+    def workers_in_use(self, quarantined: frozenset[str]) -> list[str]:
+        """Those that a new job's tasks would go to."""
+        from airflow_amr.engines.embedded import slot_names
+
+        available = self.engine.workers()
+        return (
+            slot_names(self.settings.workers or cores(), quarantined)
+            if available is None
+            else sorted(available - quarantined)
+        )
+
 
 def has_ended(holder: str) -> bool:
     """Whether the process that this names is known to be gone."""

@@ -36,6 +36,18 @@ def affected(amr: Slice, name: str) -> list[Affected]:
     return [Affected(each, True) for each in direct] + [Affected(each, False) for each in derived]
 
 
+def quarantine(amr: Slice, name: str, who: str, why: str) -> None:
+    """Running jobs give it no more tasks either."""
+    if not (who.strip() and why.strip()):
+        raise UsageError("A quarantine is recorded with who ordered it and why. Give both.")
+    if name not in {each.name for each in workers_of(amr)} and not amr.may_have_worker(name):
+        raise UsageError(f"This slice has no worker named {name}. `amr workers` lists those that have run a task.")
+    with amr.ledger.writing() as db:
+        if name in workers.quarantined(db):
+            raise UsageError(f"{name} is in quarantine already. `amr workers show {name}` says why.")
+        workers.set_standing(db, name, "quarantined", who.strip(), why.strip())
+
+
 def release(amr: Slice, name: str, who: str, why: str) -> None:
     if not (who.strip() and why.strip()):
         raise UsageError("A release is recorded with who made it and why. Give both.")

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from airflow_amr.engines.base import Wave
-from airflow_amr.ledger import attempts, jobs
+from airflow_amr.ledger import attempts, jobs, trials
 from airflow_amr.model.attempt import Attempt
 from airflow_amr.model.errors import AuditError, DamagedError, UsageError
 from airflow_amr.model.job import Order, Segment, task_index, task_stage
@@ -30,6 +30,7 @@ class TrackedJob:
         with amr.ledger.reading() as db:
             self.record = jobs.get(db, job_id)
             self.waves = jobs.waves_of(db, job_id)
+            self.trials = trials.of_job(db, job_id)
             known = attempts.of_job(db, job_id)
         self.plan, self.holder = self.record.plan, self.record.holder
         self.maps, self.reduces = self.plan.maps, self.plan.reduces
@@ -64,6 +65,10 @@ class TrackedJob:
         if holder != self.holder:
             raise DisplacedError(f"Another process has taken over job {self.id}.")
 
+    @property
+    def next_wave_id(self) -> str:
+        return f"amr-{self.id}-{len(self.waves)}"
+
     def all_attempts(self) -> Iterator[Attempt]:
         return (attempt for history in self.attempts.values() for attempt in history)
 
@@ -84,7 +89,7 @@ class TrackedJob:
         attempt = next((each for each in self.all_attempts() if each.name == name), None)
         if attempt is None:
             raise AuditError(f"The job's work folder has been tampered with: {error}. Run the job again.")
-        if attempt.state in ("unaudited", "passed"):
+        if attempt.state in ("unaudited", "passed", "unverifiable"):
             log.warning("%s is damaged, and nobody is blamed: %s.", name, error)
             with self.writing() as db:
                 self.update(db, attempt, state="damaged", reason=f"Nobody is blamed: {error}.")
@@ -117,5 +122,7 @@ class TrackedJob:
         return Order(job, attempt.task, attempt.number, segments=self._segments(self.waves[attempt.wave].maps, index))
 
     def wave(self, record: WaveRecord) -> Wave:
-        orders = tuple(self.order(attempt) for attempt in self.all_attempts() if attempt.wave == record.id)
-        return Wave(record.id, orders, record.avoid, self.plan.name, self.plan.properties)
+        own = [self.find(record.trial)] if record.trial else (a for a in self.all_attempts() if a.wave == record.id)
+        return Wave(
+            record.id, tuple(map(self.order, own)), record.avoid, self.plan.name, self.plan.properties, record.on
+        )

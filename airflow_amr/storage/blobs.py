@@ -18,7 +18,7 @@ from airflow_amr.model.job import Segment
 from airflow_amr.model.receipt import file_name
 from airflow_amr.model.value import Blob, digest_of
 from airflow_amr.storage import filesystems
-from airflow_amr.storage.filesystems import Storage
+from airflow_amr.storage.filesystems import Storage, naming_full_disk
 from airflow_amr.storage.lines import Bytes
 
 CHUNK_BYTES = 1 << 21
@@ -82,7 +82,8 @@ def store(storage: Storage, source: Path, folder: str) -> None:
     """Move a local file into a folder on any file system. It appears there whole, or not at all."""
     unnamed = f"{folder}/.{secrets.token_hex(8)}"
     if filesystems.is_local(folder):
-        shutil.move(source, unnamed)
+        with naming_full_disk(folder):
+            shutil.move(source, unnamed)
     else:
         copy_file(storage, str(source), unnamed)
         source.unlink()
@@ -96,7 +97,7 @@ def _open_untrusted(storage: Storage, url: str) -> IO[bytes]:
         # A link could lead anywhere, and opening a pipe or a device could hang.
         if stat.S_ISREG(os.lstat(url).st_mode):
             return os.fdopen(os.open(url, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
         raise DamagedError(f"{url} is missing or cannot be opened", url) from error
     raise DamagedError(f"{url} is not a plain file", url)
 

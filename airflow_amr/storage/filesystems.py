@@ -1,10 +1,12 @@
 """Files by URL. A local file's URL is its absolute path."""
 
+import errno
 import getpass
 import os
 import shutil
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -63,6 +65,17 @@ def stamp(info: Mapping[str, Any]) -> str:
             (info[key] for key in ("ETag", "etag", "mtime", "modification_time", "modificationTime") if key in info), ""
         )
     )
+
+
+@contextmanager
+def naming_full_disk(place: str) -> Iterator[None]:
+    """A failed write does not say which file it was for. Within this, one that lacked room names `place`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and not error.filename:
+            error.filename = place
+        raise
 
 
 class Storage:
@@ -153,10 +166,11 @@ class Storage:
         stream: IO[bytes] = filesystem.open(path, "rb")
         return stream
 
-    def open_write(self, url: str) -> IO[bytes]:
+    @contextmanager
+    def open_write(self, url: str) -> Iterator[IO[bytes]]:
         filesystem, path = self.locate(url)
-        stream: IO[bytes] = filesystem.open(path, "wb")
-        return stream
+        with naming_full_disk(url), filesystem.open(path, "wb") as stream:
+            yield stream
 
     def exists(self, url: str) -> bool:
         filesystem, path = self.locate(url)

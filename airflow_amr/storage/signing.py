@@ -19,7 +19,7 @@ from airflow_amr.model.value import Value, digest_of
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 V = TypeVar("V", bound=Value)
 
@@ -183,7 +183,7 @@ def unseal(sealed: bytes, kind: type[V], signed_by: Iterable[PublicKey] | None) 
             STATEMENT_TYPE,
         ) or not statement.predicate_type.startswith(prefix):
             raise MalformedError(f"the envelope does not hold a {name}")
-        if statement.predicate_type != f"{prefix}{FORMAT_VERSION}":
+        if statement.predicate_type not in [f"{prefix}{version}" for version in range(1, FORMAT_VERSION + 1)]:
             raise MalformedError(f"the {name} is in a newer format than version {FORMAT_VERSION}; upgrade airflow-amr")
         return msgspec.json.decode(statement.predicate, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

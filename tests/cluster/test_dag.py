@@ -36,7 +36,8 @@ def test_the_example_waits_for_its_input_then_runs_and_audits(cluster, bench, tm
     def deliver_once_the_sensor_has_looked():
         wait_for(lambda: f"{folder}/_SUCCESS" in (cluster.logs / "namenode.log").read_text())
         bench.put(TEXT)
-        STORAGE.open_write(f"{bench.data}/_SUCCESS").close()
+        with STORAGE.open_write(f"{bench.data}/_SUCCESS"):
+            pass
 
     threading.Thread(target=deliver_once_the_sensor_has_looked, daemon=True).start()
     with AirflowHome(tmp_path / "airflow", dags=REPOSITORY / "dags", env=env) as home:

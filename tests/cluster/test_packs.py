@@ -25,7 +25,8 @@ def test_a_pack_is_unused_once_no_wave_has_had_it_for_the_retention_period_and_a
     folder = f"{data}/cluster"
     current = f"pack-{own_label().digest}"
     for name, days in {current: 40, "pack-0a": 40, "pack-0a.1f": 40, "pack-0b": 8, "pack-0c": 6, "notes": 40}.items():
-        STORAGE.open_write(f"{folder}/{name}/pack.tar").close()
+        with STORAGE.open_write(f"{folder}/{name}/pack.tar"):
+            pass
         age(f"{folder}/{name}", days)
     ship(STORAGE, Wave("w", (Order(JOB, "m-00000", 0),)), [], [], bench.amr.settings.cluster, data, bench.folder)
     assert unused_packs(STORAGE, data, 30) == [f"{folder}/pack-0a", f"{folder}/pack-0a.1f"]

@@ -61,5 +61,5 @@ def test_a_retry_reattaches_to_a_silent_wave_and_publishes_out_of_the_workers_re
 
     assert [application["user"] for application in first.applications()] == ["submitter"]
 
-    with pytest.raises(PermissionError):
-        Storage(storage_as("submitter")).open_write(f"{first.data}/out/part-00000").close()
+    with pytest.raises(PermissionError), Storage(storage_as("submitter")).open_write(f"{first.data}/out/part-00000"):
+        pass

@@ -15,7 +15,12 @@ class ToLoginPage(BaseHTTPRequestHandler):
     do_DELETE = do_PUT
 
 
-@pytest.mark.parametrize("act", [LOCAL.make_folder, LOCAL.remove, lambda url: LOCAL.open_write(url).close()])
+def write(url):
+    with LOCAL.open_write(url):
+        pass
+
+
+@pytest.mark.parametrize("act", [LOCAL.make_folder, LOCAL.remove, write])
 def test_a_gateways_redirect_is_not_success(act):
     with HTTPServer(("127.0.0.1", 0), ToLoginPage) as gateway:
         threading.Thread(target=gateway.serve_forever, args=(0.01,), daemon=True).start()
