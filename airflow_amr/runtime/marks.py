@@ -1,12 +1,11 @@
 """The file in which a program claims how much it had printed each time that it read a line.
 
-It begins with the interpreter's version, padded to 16 bytes. The rest is 32-bit integers in the machine's byte order. A
-negative one adds to the bytes that have been passed on; any other is a mark, and counts the bytes printed beyond those.
-There is a mark for each line as it is read, at least one at the end of input, and one at exit.
+It holds 32-bit integers in the machine's byte order. A negative one adds to the bytes that have been passed on; any
+other is a mark, and counts the bytes printed beyond those. There is a mark for each line as it is read, at least one at
+the end of input, and one at exit.
 """
 
 import os
-import platform
 from array import array
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +15,6 @@ if TYPE_CHECKING:  # a Python function's process writes marks, and starts in a f
     from airflow_amr.storage.lines import Ints
 
 MARKS_VARIABLE = "AMR_MARKS"
-_HEADER_BYTES = 16
 
 
 class MarkWriter:
@@ -24,7 +22,6 @@ class MarkWriter:
 
     def __init__(self, path: Path | None = None) -> None:
         self._stream = (path or Path(os.environ[MARKS_VARIABLE])).open("wb")
-        self._stream.write(platform.python_version().ljust(_HEADER_BYTES).encode())
 
     def lines_read(self, printed_before: "Ints | array[int]", printed: int) -> None:
         """Some lines were read and `printed` bytes printed: so many of those before each line."""
@@ -37,11 +34,6 @@ class MarkWriter:
         self._stream.close()
 
 
-def interpreter_version(path: Path) -> str:
-    with path.open("rb") as stream:
-        return stream.read(_HEADER_BYTES).decode("ascii", "replace").strip()
-
-
 def read_positions(path: Path, scratch: Path) -> "ScratchColumn":
     """The bytes printed by the time of each mark."""
     import numpy as np
@@ -50,7 +42,6 @@ def read_positions(path: Path, scratch: Path) -> "ScratchColumn":
 
     positions, passed_on = ScratchColumn(scratch), 0
     with path.open("rb") as stream:
-        stream.seek(_HEADER_BYTES)
         while len(data := stream.read(1 << 18)) >= 4:
             numbers = np.frombuffer(data, np.int32, len(data) // 4)
             totals = passed_on - np.cumsum(np.minimum(numbers, 0), dtype=np.int64)

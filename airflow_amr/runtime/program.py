@@ -9,14 +9,12 @@ from pathlib import Path
 from airflow_amr.model.errors import ProgramError
 from airflow_amr.model.value import ROLES, Stage
 from airflow_amr.runtime.inputs import Feed
-from airflow_amr.runtime.marks import MarkWriter, interpreter_version, read_positions
+from airflow_amr.runtime.marks import MarkWriter, read_positions
 from airflow_amr.runtime.process import Process
 from airflow_amr.runtime.reporter import Reporter
 from airflow_amr.runtime.spans import SpanBuilder
 from airflow_amr.runtime.workspace import Workspace
-from airflow_amr.storage.blobs import blob_of, file_chunks
 from airflow_amr.storage.columns import ScratchColumn, run_starts
-from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.lines import Bytes, Lines, bytes_of, cut_lines, offsets_of, running_total, whole_lines
 
 _HADOOP_BUFFER_BYTES, _HADOOP_PIPE_BYTES = 128 << 10, 64 << 10
@@ -39,7 +37,6 @@ class ProgramRun:
         self.program = self._recipe.program(stage)
         self.spans = SpanBuilder(stage, scratch)
         self.units = self.rows = 0
-        self.interpreter = ""
         self.why_one_span = ""
         """For the program's author, if its marks did not give each unit a span."""
 
@@ -111,8 +108,7 @@ class ProgramRun:
     def _from_process(
         self, feeds: Iterator[Feed], describe: Callable[[int | None, int], str] | None
     ) -> Iterator[bytes]:
-        launch, marks = self._workspace.launch(self._stage), self._workspace.marks
-        process = Process(launch, self._reporter, self._progress)
+        process = Process(self._workspace.launch(self._stage), self._reporter, self._progress)
         chunks: Iterator[Bytes] = (bytes_of(feed.pieces) for feed in feeds)
         try:
             for data in process.output(chunks):
@@ -125,9 +121,6 @@ class ProgramRun:
             raise ProgramError(self._explain(error, process, describe)) from None
         if self._stage == "reduce" and not self._fed:
             self._reporter.forget_counters()
-        self.interpreter = (
-            interpreter_version(marks) if marks.exists() else blob_of(file_chunks(LOCAL, launch.argv[0])).digest
-        )
 
     def _check_exit(self, process: Process) -> None:
         code = process.exit_code

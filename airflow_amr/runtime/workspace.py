@@ -92,11 +92,11 @@ class Workspace:
             package = str(Path(airflow_amr.__file__).parents[1])
             _prepend_path(environment, package)
             environment |= {MARKS_VARIABLE: str(self.marks), "OPENBLAS_NUM_THREADS": "1"}
-            environment |= self._shim_variables(environment, stage, capture=False, marks=self.folder / "version")
+            environment |= self._shim_variables(environment, stage, capture=False)
         else:
             argv[0] = self._find(argv[0], environment)
             if _interpreter_line(argv):
-                environment |= self._shim_variables(environment, stage, job.capture, self.marks)
+                environment |= self._shim_variables(environment, stage, job.capture)
         return Launch(
             argv, self.cwd, environment, job.recipe.timeout_seconds, self._output_limit, self.limits, self.spawn
         )
@@ -119,12 +119,11 @@ class Workspace:
             return str(self.cwd / command)
         return shutil.which(command, path=environment.get("PATH")) or command
 
-    def _shim_variables(self, environment: dict[str, str], stage: Stage, capture: bool, marks: Path) -> dict[str, str]:
+    def _shim_variables(self, environment: dict[str, str], stage: Stage, capture: bool) -> dict[str, str]:
         _prepend_path(environment, str(SHIM_FOLDER))
         return {
             "AMR_SHIM_SEED": str(int(value_digest((self.order.job.seed, self.order.task, stage))[:15], 16)),
-            "AMR_SHIM_MARKS": str(marks),
-            "AMR_SHIM_CAPTURE": "yes" if capture else "",
+            "AMR_SHIM_MARKS": str(self.marks) if capture else "",
             "AMR_SHIM_GUARD": str(self.folder) if self.guarded else "",
         }
 

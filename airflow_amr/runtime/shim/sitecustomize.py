@@ -225,15 +225,11 @@ def guard(scratch):
 
 
 def start():
-    seed, path, capturing, scratch = (
-        os.environ.pop("AMR_SHIM_" + name) for name in ("SEED", "MARKS", "CAPTURE", "GUARD")
-    )
+    seed, path, scratch = (os.environ.pop("AMR_SHIM_" + name) for name in ("SEED", "MARKS", "GUARD"))
     hide()
     seed_random(int(seed))
-    marks = open(path, "wb", 1 << 16)
-    marks.write(("%d.%d.%d" % sys.version_info[:3]).ljust(16).encode())
-    marks.flush()
-    if capturing and sys.version_info >= ((3, 8) if scratch else (3, 6)):
+    marks = open(path, "wb", 1 << 16) if path else None  # left empty, it tells the runtime that the shim could not mark
+    if marks and sys.version_info >= ((3, 8) if scratch else (3, 6)):
         loaded = set(sys.modules)
         try:
             capture(marks)
