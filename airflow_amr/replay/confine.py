@@ -36,8 +36,13 @@ def _landlock_version() -> int:
     return max(0, int(_libc.syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), 1)))
 
 
+def why_not() -> str:
+    """Why replays cannot be confined on this system, as a sentence. Empty if they can."""
+    return "" if _landlock_version() else "This system cannot confine replays, because it has no Landlock."
+
+
 def can_confine() -> bool:
-    return _landlock_version() > 0
+    return not why_not()
 
 
 def spawn_confined(folder: Path, *args: Any, **options: Any) -> "subprocess.Popen[Any]":

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import Order
 from airflow_amr.model.receipt import Result
 from airflow_amr.model.value import Stage
@@ -44,9 +45,12 @@ class Replayer:
         return run, (as_rows(lines, self.order.job, self.stage) for lines in run.printed(feeds))
 
     def new_run(self) -> ProgramRun:
+        if self.confined and (reason := confine.why_not()):
+            raise UsageError(
+                f'{reason} If the programs are safe to run twice, set replay="unconfined" '
+                "(amr run --replay unconfined)."
+            )
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        by_system = self.confined and confine.can_confine()
-        spawn = partial(confine.spawn_confined, folder) if by_system else subprocess.Popen
-        guarded = self.confined and not by_system
-        workspace = Workspace(self.order, AUDITOR, self.files, folder, self.limits, spawn, guarded)
+        spawn = partial(confine.spawn_confined, folder) if self.confined else subprocess.Popen
+        workspace = Workspace(self.order, AUDITOR, self.files, folder, self.limits, spawn)
         return ProgramRun(workspace, self.stage, self.scratch)
