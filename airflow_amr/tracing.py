@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
 from airflow_amr.model.errors import DamagedError, MalformedError, OutageError, UsageError
+from airflow_amr.model.job import Job
 from airflow_amr.model.manifest import Manifest
 from airflow_amr.provenance import browse
 from airflow_amr.provenance.answer import Context, File, FileId, JobInfo, Note, Record, Side, Trace
@@ -65,7 +66,8 @@ class Tracer:
     ) -> None:
         """`amr` is a slice, or its settings; by default they come from AMR_HOME and the like.
 
-        Each trace may spend `refine_seconds` on replays. With 0 no job code is run, and saved refinements are used.
+        Each trace may spend `refine_seconds` on replays. With 0 no job code is run, and an answer is as recorded
+        unless earlier replays have confirmed it.
         `allow` is asked about every job before anything that it read or wrote is shown or crossed.
         """
         self._given = amr or Settings.from_environment()
@@ -98,15 +100,19 @@ class Tracer:
         pattern: str | None = None,
         forward: bool = False,
         one_step: bool = False,
+        complete: bool = False,
     ) -> Trace:
         """Trace some lines (from 1) of a file, the lines at some offsets, or those that match a regular expression.
 
         A pattern may be given a whole output folder. Backward, the answer is in the first inputs; forward, it is in
-        the output of every later job. With `one_step` only one job is crossed.
+        the output of every later job. With `one_step` only one job is crossed. With `complete`, replays test every
+        record and group of the tasks on the way, and not just those in and near the answer.
         """
         question, catalog = Question(_numbers(lines), _numbers(offsets), pattern), self._catalog()
-        refiner = Refiner(self._refine_seconds, lambda job: self._signed(job) or _recorded(catalog, job))
-        with storage_outages():
+        refiner = Refiner(
+            self._refine_seconds, complete, lambda job: self._signed(job) or _recorded(catalog, job), self._credentials
+        )
+        with storage_outages(), refiner:
             walk = Walk(catalog, refiner, self._allow, "forward" if forward else "backward", one_step)
             try:
                 if isinstance(where, FileId):
@@ -171,11 +177,21 @@ class Tracer:
 
     def _signed(self, job: PublishedJob) -> bool:
         """Whether the slice's key signed the job's manifest. Asking this spares a trace the ledger."""
-        pem = self._settings.signing_key
         with suppress(OSError, MalformedError):
-            key = SigningKey.from_pem(pem) if pem else SigningKey.load(Path(self._settings.home, "auditor.key"))
-            return unseal(job.dataset.sealed, Manifest, [key.public]) == job.manifest
+            return unseal(job.dataset.sealed, Manifest, [self._key.public]) == job.manifest
         return False
+
+    @cached_property
+    def _key(self) -> SigningKey:
+        pem = self._settings.signing_key
+        return SigningKey.from_pem(pem) if pem else SigningKey.load(Path(self._settings.home, "auditor.key"))
+
+    def _credentials(self, job: Job, audit_folder: str) -> dict[str, str]:
+        if not job.recipe.credentials:
+            return {}
+        from airflow_amr.slice.credentials import read_credentials
+
+        return read_credentials(self._storage, self._key, job, audit_folder)
 
     def _url(self, path: str) -> str:
         if self._settings.engine == "embedded" or "://" in path:

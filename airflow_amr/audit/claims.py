@@ -14,6 +14,7 @@ from airflow_amr.model.value import Blob
 from airflow_amr.replay.replayer import Replayer
 from airflow_amr.replay.shelf import Shelf
 from airflow_amr.runtime.inputs import Feed
+from airflow_amr.runtime.spans import readings_of
 from airflow_amr.storage.blobs import blob_of
 from airflow_amr.storage.columns import Column
 from airflow_amr.storage.lines import Ints, Lines, binaries, bytes_of, offsets_of, ranges, take
@@ -104,7 +105,7 @@ def replay_sample(
         for units in replays:
             holding = holding and _holding(replayer, np.concatenate([ahead, units]), inputs, holding)
         if holding:
-            return Held(next(iter(holding)), context)
+            return Held(min(holding, key=readings_of(replayer.stage).index), context)
     return None
 
 

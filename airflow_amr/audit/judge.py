@@ -158,7 +158,7 @@ class Judge:
         (trail,) = write_segments(self._scratch, [pack(examination.trail(held))])
         store(self._storage, self._scratch / trail.digest, self._case.folder)
         exact = held is not None or not self._claimed.receipt.units
-        return self._found("passed", "", exact=exact, context=bool(held and held.context), trail=trail, **details)
+        return self._found("passed", "", exact=exact, trail=trail, **(held._asdict() if held else {}), **details)
 
     def _found(self, outcome: Outcome, reason: str, **details: Any) -> StageFinding:
         units = (self.replay or self._claimed).receipt.units

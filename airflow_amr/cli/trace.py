@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from airflow_amr.tracing import Record, Trace
 
 _TERMINAL_LIMIT = 100
+_UNLIMITED_SECONDS = 7 * 86400
 _PLACE = re.compile(r"(?s)(.+)(?::(\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*)|@(\d+(?:,\d+)*))")
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != 9}
 
@@ -47,9 +48,15 @@ def trace(
     export: Annotated[
         Path | None, Option(metavar="DIR", help="Write the records to a new folder, ready to be a job's input.")
     ] = None,
+    complete: Annotated[
+        bool, Option("--complete", help="Replay every record of the tasks on the way, however long that takes.")
+    ] = False,
     refine_seconds: Annotated[
-        float, Option(min=0, help="Time to spend on replays that narrow wide spans. With 0, no job code is run.")
-    ] = 60,
+        float | None,
+        Option(
+            min=0, help="Time for the replays that confirm and narrow the answer: 60 by default. 0 runs no job code."
+        ),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object for each record.")] = False,
 ) -> None:
     """Trace output lines back to the first inputs, or input lines forward to every output.
@@ -63,9 +70,13 @@ def trace(
         logging.basicConfig(format="%(message)s")
         logging.getLogger("airflow_amr.provenance").setLevel(logging.INFO)
     path, lines, offsets = (place, [], []) if match is not None else parse_place(place)
+    if refine_seconds is None:
+        refine_seconds = _UNLIMITED_SECONDS if complete else tracing.REFINE_SECONDS
     with tracing.Tracer(refine_seconds=refine_seconds) as tracer:
         where = tracer.file_id(job, path) if job else path
-        answer = tracer.trace(where, lines, offsets=offsets, pattern=match, forward=forward, one_step=one_step)
+        answer = tracer.trace(
+            where, lines, offsets=offsets, pattern=match, forward=forward, one_step=one_step, complete=complete
+        )
     if limit is None and not as_json and sys.stdout.isatty():
         limit = _TERMINAL_LIMIT
     cut = ""
@@ -121,7 +132,8 @@ def _text_line(record: "Record") -> bytes:
 
 def _summarise(answer: "Trace", cut: str) -> None:
     inexact = sum(len(hit.reach) - len(hit.reach.sure) for hit in answer.hits)
-    quality = [f"{inexact:,} inexact"] * bool(inexact) + ["incomplete"] * (not answer.complete)
+    quality = ["as recorded"] * bool(answer.unconfirmed) + [f"{inexact:,} inexact"] * bool(inexact)
+    quality += ["incomplete"] * (not answer.complete)
     files = len({hit.file.url for hit in answer.hits})
     lines = [f"{plural(answer.count, 'record')} in {plural(files, 'file')}, {', '.join(quality) or 'exact'}.{cut}"]
     names = {job.id: job.name for job in answer.jobs}

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.model.receipt import StageReceipt
+from airflow_amr.model.receipt import Reading, StageReceipt
 from airflow_amr.model.value import ROLES, Blob, Stage, Value
 
 Outcome = Literal["passed", "wrong", "damaged", "unverifiable"]
@@ -70,7 +70,7 @@ class StageFinding(Value):
     replayed: int
     reason: str = ""
     exact: bool = False
-    """Each unit has a span of its own, and the spans held in replay. Otherwise the stage is one wide span."""
+    """Each unit has a span of its own, and the sampled ones held in replay. Otherwise the stage is one wide span."""
     context: bool = False
     """The first record is a header that every other record's output may depend on."""
     unordered: bool = False
@@ -81,14 +81,12 @@ class StageFinding(Value):
     """The stage's provenance."""
     malformed: bool = False
     """The worker's files break the format's rules, and those of the auditor's replay keep them."""
+    reading: Reading | None = None
+    """The one under which its spans held. Version 1 names none."""
 
     @property
     def unit(self) -> str:
         return "record" if self.stage == "map" else "group"
-
-    def spans_were_sampled(self, policy: Policy) -> bool:
-        """Whether some of its exact spans may never have been replayed. A sample of over half a task is all of it."""
-        return self.exact and self.units >= 2 * policy.sample_size
 
     def promise(self, policy: Policy) -> str:
         """What a pass by this method rules out, and no more."""

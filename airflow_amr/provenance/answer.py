@@ -128,8 +128,8 @@ class Trace:
     """Those that the trace crossed."""
     headers: list[Hit] = field(default_factory=list)
     side_files: list[Context] = field(default_factory=list)
-    assumptions: list[str] = field(default_factory=list)
-    """What `exact` takes on trust, in words: one for each job whose spans the audit checked only on a sample."""
+    unconfirmed: dict[str, list[str]] = field(default_factory=dict)
+    """The names of the jobs through which no replay has confirmed the way, by the reason."""
     complete: bool = True
     """False if a way on was gone, unaudited or withheld, so that records may be missing."""
 
@@ -140,7 +140,18 @@ class Trace:
     @property
     def exact(self) -> bool:
         """Whether the records are all of the answer and no more."""
-        return self.complete and all(hit.reach.exact for hit in self.hits)
+        return self.complete and not self.unconfirmed and all(hit.reach.exact for hit in self.hits)
+
+    @property
+    def assumptions(self) -> list[str]:
+        """What an answer that is only as recorded takes on trust, and why. Empty for any other."""
+        if not self.unconfirmed:
+            return []
+        caveat = (
+            "The answer is as recorded: no replay has confirmed it, so it may miss records if a program carries values "
+            "from one record or group to another."
+        )
+        return [caveat, *(f"For {', '.join(dict.fromkeys(names))}, {why}." for why, names in self.unconfirmed.items())]
 
     @property
     def withheld(self) -> bool:
@@ -183,6 +194,7 @@ class Trace:
             raise UsageError("A page's start and limit cannot be negative.")
         stop = self.count if limit is None else start + limit
         for hit in self.hits:
+            hit = Hit(hit.file, Reach(hit.reach.possible)) if self.unconfirmed else hit
             if wanted := hit.reach.possible.ranked(start, stop):
                 yield from ((hit, found) for found in self._checked(hit.file, hit.file.paged.read(wanted)))
             start, stop = start - len(hit.reach), stop - len(hit.reach)

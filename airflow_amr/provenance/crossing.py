@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -18,35 +18,69 @@ Refine = Callable[[TaskStage, Direction, Reach], Spans | None]
 """The best spans to be had of a wide stage, for tracing these rows backward or these units forward."""
 
 
+class Step(NamedTuple):
+    """A use of a stage's recorded spans. Rows are numbered as they are stored."""
+
+    stage: TaskStage
+    units: Runs
+    rows: Runs
+
+
 class Crossing:
-    def __init__(self, job: PublishedJob, refine: Refine) -> None:
+    def __init__(self, job: PublishedJob, refine: Refine = lambda *_: None) -> None:
         self._job, self._refine = job, refine
+        self.steps: list[Step] = []
+        """What a replay has yet to confirm."""
         self.headers: set[int] = set()
         """The maps whose first record was context to the step."""
         self.wide: list[TaskStage] = []
         """The stages that made the step inexact."""
+        self.met_wide_stage = self.left_out_rows = self.left_from_header = False
 
     def back(self, lines: Mapping[int, Reach]) -> dict[int, Reach]:
         """From lines by part to records by input file."""
-        job, printed, records = self._job, defaultdict(list), defaultdict(list)
+        job, records = self._job, defaultdict(list)
+        units = {}
         for part, rows in lines.items():
-            index = task_index(job.manifest.parts[part].task)
-            if not job.reduces:
-                printed[index].append(rows)
-            elif groups := self._units(job.reduces[index][0], rows):
-                merge = Merge(job.reduces[index][0].trail, len(job.maps))
-                addresses, edges = groups.through(merge.rows_in), merge.edges
+            stage = job.tasks[job.manifest.parts[part].task][-1]
+            units[stage] = self._units(stage, rows)
+        for mapper, found in self._records(units, lambda merge, groups: merge.rows_in(groups)).items():
+            file, first = job.places[task_index(mapper.attempt.task)]
+            records[file].append(found.shifted(first))
+        return {file: Reach.union(reaches) for file, reaches in records.items()}
+
+    def ends_of(self, groups: Mapping[TaskStage, Runs]) -> dict[TaskStage, Runs]:
+        """By mapper, the records that made these groups, or of a large group those that made its ends."""
+
+        def ends(merge: Merge, chosen: Runs) -> Runs:
+            found = merge.ends_of(chosen)
+            self.left_out_rows |= len(found) < len(merge.rows_in(chosen))
+            return found
+
+        found = self._records({stage: Reach.exactly(each) for stage, each in groups.items()}, ends)
+        return {mapper: records.possible for mapper, records in found.items()}
+
+    def _records(
+        self, units: Mapping[TaskStage, Reach], rows_in: Callable[[Merge, Runs], Runs]
+    ) -> dict[TaskStage, Reach]:
+        """From the units of any stages to those of the mappers."""
+        job, shuffled, records = self._job, defaultdict(list), {}
+        for index, (reducer,) in enumerate(job.reduces):
+            if groups := units.get(reducer):
+                merge = Merge(reducer.trail, len(job.maps))
+                addresses, edges = groups.through(partial(rows_in, merge)), merge.edges
                 for origin in np.flatnonzero(addresses.possible.touches(edges[:-1], edges[1:])).tolist():
                     start = job.maps[origin][-1].trail["partition_start"][index]
-                    printed[origin].append(addresses.window(edges[origin], edges[origin + 1]).shifted(start))
-        for index, reaches in sorted(printed.items()):
-            rows, (mapper, *combiners) = Reach.union(reaches), job.maps[index]
-            for combiner in combiners:
-                rows = self._units(combiner, rows).through(Merge(combiner.trail, 1).rows_in)
-            if units := self._units(mapper, rows):
-                file, first = job.places[index]
-                records[file].append(units.shifted(first))
-        return {file: Reach.union(reaches) for file, reaches in records.items()}
+                    shuffled[origin].append(addresses.window(edges[origin], edges[origin + 1]).shifted(start))
+        for index, (mapper, *combiners) in enumerate(job.maps):
+            if index in shuffled or any(stage in units for stage in (mapper, *combiners)):
+                rows = Reach.union(shuffled[index])
+                for combiner in combiners:
+                    groups = Reach.union([self._units(combiner, rows), units.get(combiner, Reach())])
+                    rows = groups.through(partial(rows_in, Merge(combiner.trail, 1)))
+                if found := units.get(mapper) or self._units(mapper, rows):
+                    records[mapper] = found
+        return records
 
     def forward(self, records: Mapping[int, Reach]) -> dict[int, Reach]:
         """From records by input file to lines by part."""
@@ -79,39 +113,58 @@ class Crossing:
         """The units that made these rows, which are numbered as they are stored."""
         if not rows:
             return rows
-        if source := stage.trail.get("source"):
-            rows = rows.through(partial(values_at, source))
-        if not stage.finding.exact:
-            return self._across_wide(stage, "backward", rows)
-        units = rows if source else rows.through(partial(units_that_printed, stage.trail["bounds"]))
+        source = stage.trail.get("source")
+        found = rows.through(partial(values_at, source)) if source else rows
+        if _is_one_span(stage):
+            return self._across_wide(stage, "backward", found)
+        units = found if source else rows.through(partial(units_that_printed, stage.trail["bounds"]))
         if units and stage.finding.context:
             self.headers.add(task_index(stage.attempt.task))
+        if stage.finding.units:
+            self.steps.append(Step(stage, units.possible, rows.possible))
         return units
 
     def _rows(self, stage: TaskStage, units: Reach) -> Reach:
         if not units:
             return units
-        if stage.finding.context and units.possible.starts[0] == 0:
-            self.headers.add(task_index(stage.attempt.task))
-        if not stage.rows:
-            return Reach()
         source = stage.trail.get("source")
-        if not stage.finding.exact:
-            units = self._across_wide(stage, "forward", units)
-        elif not source:
-            return units.through(partial(rows_printed_by, stage.trail["bounds"]))
-        return units.through(partial(positions_of, source)) if source else units
+        if _is_one_span(stage):
+            found = self._across_wide(stage, "forward", units) if stage.rows else Reach()
+            return found.through(partial(positions_of, source)) if source else found
+        if stage.finding.context and units.possible.starts[0] == 0:
+            return self._from_header(stage)
+        if not stage.rows:
+            rows = Reach()
+        else:
+            rows = units.through(
+                partial(positions_of, source) if source else partial(rows_printed_by, stage.trail["bounds"])
+            )
+        self.steps.append(Step(stage, units.possible, rows.possible))
+        return rows
+
+    def _from_header(self, mapper: TaskStage) -> Reach:
+        self.headers.add(task_index(mapper.attempt.task))
+        self.met_wide_stage = self.left_from_header = True
+        return Reach(Runs.between(0, mapper.rows))
 
     def _across_wide(self, stage: TaskStage, direction: Direction, asked: Reach) -> Reach:
-        backward = direction == "backward"
+        backward, self.met_wide_stage = direction == "backward", True
         everything = Runs.between(0, stage.finding.units if backward else stage.rows)
         if stage.finding.units == 1:
             return asked.through(lambda _: everything)
         found = Reach(everything)
         if spans := self._refine(stage, direction, asked):
             found = spans.back(asked) if backward else spans.forward(asked)
-            if spans.has_header and (backward or asked.possible.starts[0] == 0):
+            if spans.has_header and not backward and asked.possible.starts[0] == 0:
+                return self._from_header(stage)
+            if spans.has_header and backward:
                 self.headers.add(task_index(stage.attempt.task))
         if asked.exact and not found.exact:
             self.wide.append(stage)
         return found
+
+
+def _is_one_span(stage: TaskStage) -> bool:
+    """Version 1 names no reading, and could take the first row of a reducer's only group for a heading."""
+    finding = stage.finding
+    return stage.is_wide or (finding.stage == "reduce" and finding.units == 1 and not finding.reading)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from airflow_amr.model.errors import UsageError
+from airflow_amr.model.errors import InputChangedError, UsageError
 from airflow_amr.model.job import Split
 from airflow_amr.model.recipe import Format
 from airflow_amr.provenance.capture import PAGE_BYTES, page_digest
@@ -54,6 +54,23 @@ class PagedFile:
 
     def read(self, numbers: Runs) -> Iterator[Found]:
         """These records, in order, a page's worth at a time."""
+        for section, first, chosen, records in self._chosen(numbers):
+            yield Found(
+                chosen + first,
+                records.ids[chosen] if records else None,
+                _without_line_ends(self._reader.stored_text(section.split, records), chosen) if records else None,
+            )
+
+    def as_fed(self, numbers: Runs) -> Iterator[tuple[Lines, Ints]]:
+        """The bytes that a mapper gets for each, and their counts of lines. Raises InputChangedError."""
+        for _, _, chosen, records in self._chosen(numbers):
+            if not records:
+                raise InputChangedError(f"{self.url} has changed or gone")
+            lines = take(records.lines, chosen)
+            yield lines, self._reader.line_counts(lines)
+
+    def _chosen(self, numbers: Runs) -> Iterator[tuple[Section, int, Ints, Records | None]]:
+        """For each page that holds some: the number of its first record, their places in it, and all its records."""
         for index in np.flatnonzero(numbers.touches(self.edges[:-1], self.edges[1:])).tolist():
             section, base = self._sections[index], int(self.edges[index])
             trail, wanted = section.trail(), numbers.window(base, base + section.records)
@@ -61,12 +78,14 @@ class PagedFile:
             pages = np.flatnonzero(wanted.touches(firsts[:-1], firsts[1:]))
             contents = self._pages(section, trail, pages, np.diff(firsts)[pages])
             for page, records in zip(pages.tolist(), contents, strict=True):
-                chosen = wanted.window(firsts[page], firsts[page + 1]).numbers()
-                yield Found(
-                    chosen + (base + firsts[page]),
-                    records.ids[chosen] if records else None,
-                    _without_line_ends(self._reader.stored_text(section.split, records), chosen) if records else None,
-                )
+                yield section, base + firsts[page], wanted.window(firsts[page], firsts[page + 1]).numbers(), records
+
+    def same_content(self, other: "PagedFile") -> bool:
+        """Whether two readings found the same records, as far as their pages' digests can show it."""
+        return self.numbering == other.numbering and np.array_equal(self._digests(), other._digests())
+
+    def _digests(self) -> Ints:
+        return np.concatenate([section.trail()["page_digest"].read() for section in self._sections])
 
     def number_at(self, record_id: int) -> int | None:
         """The number of the record that this id falls in. None if its page has changed, or there is no such record."""

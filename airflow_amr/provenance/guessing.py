@@ -60,9 +60,9 @@ class Guesser:
 
     def _find_dividers(self, header: bool) -> tuple[Divider, Divider] | None:
         """Two small units that print equally many rows, and not the same ones."""
-        count = len(self._specimen.units)
+        count = len(self._specimen.units.data)
         spread = np.unique(np.linspace(0, count - 1, 4 * _PROBES).astype(np.int64))
-        by_size = spread[np.argsort(self._specimen.sizes(spread), kind="stable")]
+        by_size = spread[np.argsort(self._specimen.units.sizes(spread), kind="stable")]
         by_length: dict[int, Divider] = {}
         for unit in by_size[:: -(-len(by_size) // _PROBES)].tolist():
             with suppress(ProgramError, UsageError):

@@ -8,8 +8,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 
 from airflow_amr.model.errors import ProgramError, UsageError
+from airflow_amr.model.job import Job
 from airflow_amr.provenance.dividing import Halves, add_up, codes_of, first_of_each
 from airflow_amr.provenance.guessing import Guesser, behind_header
 from airflow_amr.provenance.published import TaskStage
@@ -20,6 +22,7 @@ from airflow_amr.storage.lines import Ints, Lines, binaries, bytes_of, offsets_o
 _GUESS_FROM_ASKED, _GUESS_FROM_UNITS = 4, 32  # below either, halving takes fewer replays
 _GUESS_UP_TO_BYTES = 32 << 20
 _CONFIRM_AT_ONCE = 128
+_SMALL_SPAN = 16
 
 
 class Unconfirmed(NamedTuple):
@@ -38,10 +41,12 @@ class StartAgainError(Exception):
 class Narrowing:
     """Changes `spans` in place, from several threads: each works on a span of its own."""
 
-    def __init__(self, stage: TaskStage, specimen: Specimen, spans: Spans, threads: Executor, deadline: float) -> None:
+    def __init__(
+        self, job: Job, stage: TaskStage, specimen: Specimen, spans: Spans, threads: Executor, deadline: float
+    ) -> None:
         self._specimen, self._spans, self._threads, self._deadline = specimen, spans, threads, deadline
         self._is_map, self._guesser = stage.finding.stage == "map", Guesser(specimen)
-        job = stage.job.manifest.job
+        self._was_widened = stage.finding.exact
         # Equal rows of a map go to one group, so it does not matter which unit printed which.
         self._twins_matter = not (self._is_map and job.shuffles("map") and not job.recipe.keys.sort_by)
         spans.reordered |= stage.finding.unordered
@@ -61,7 +66,7 @@ class Narrowing:
         printed = take(self._specimen.rows, rows)
         edges = np.append(np.searchsorted(spans.owner[rows], units), len(rows))
         guessed = binaries(offsets_of(printed)[edges], bytes_of(printed))
-        kinds = codes_of(take(self._specimen.units, units))  # one replay speaks for all units of the same bytes
+        kinds = codes_of(take(self._specimen.units.data, units))  # one replay speaks for all units of the same bytes
         examples = first_of_each(kinds)
         if not take(guessed, examples[kinds]).equals(guessed):
             raise StartAgainError(spans)
@@ -85,32 +90,60 @@ class Narrowing:
         return Unconfirmed(len(order) - done, needed)
 
     def _replay(self, start: int, stop: int, header: bool) -> Lines:
-        if time.monotonic() >= self._deadline:
-            raise ProgramError("there is no time left")
         return self._specimen.replay(behind_header(np.arange(start, stop), header))
 
     def _divide(self, span: Span, asked: Asked) -> list[Span]:
         spans, whole = self._spans, take(self._specimen.rows, span.rows)
         if self._worth_guessing(span, asked) and self._guess(span, whole):
             return []
-        middle, failed = (span.start + span.stop) // 2, False
-        for header in (True,) if spans.has_header else (False, True):
-            if header and not (spans.has_header or self._may_have_header):
-                break
-            try:
-                left, right = self._replay(span.start, middle, header), self._replay(middle, span.stop, header)
-            except (ProgramError, UsageError):
-                failed = True
-                continue
-            if halves := add_up(whole, left, right, by_content=spans.reordered):
-                if header:
-                    spans.has_header = True
-                return self._halve(span, middle, halves, asked)
-        if failed:
-            self.failed |= time.monotonic() < self._deadline
+        failed = False
+        for cut in self._cuts(span):
+            for header in (True,) if spans.has_header else (False, True):
+                if header and not (spans.has_header or self._may_have_header):
+                    break
+                try:
+                    left, right = self._replay(span.start, cut, header), self._replay(cut, span.stop, header)
+                except (ProgramError, UsageError):
+                    failed = True
+                    continue
+                if halves := add_up(whole, left, right, by_content=spans.reordered):
+                    if header:
+                        spans.has_header = True
+                    return self._halve(span, cut, halves, asked)
+        is_joint = self._is_joint(span, whole)
+        if time.monotonic() >= self._deadline:
+            return []
+        if failed and self._is_whole(span) and not self._was_widened:
+            self.failed = True
         else:
-            spans.standing[span.start : span.stop] = Standing.STUCK
+            spans.standing[span.start : span.stop] = Standing.JOINT if is_joint else Standing.STUCK
         return []
+
+    def _is_whole(self, span: Span) -> bool:
+        return span.stop - span.start == len(self._spans.first)
+
+    def _cuts(self, span: Span) -> list[int]:
+        """The middle may part units that belong together. Other places are tried if the program divides at all."""
+        middle, size = (span.start + span.stop) // 2, span.stop - span.start
+        if size <= _SMALL_SPAN:
+            return sorted(range(span.start + 1, span.stop), key=lambda cut: abs(cut - middle))
+        if self._is_whole(span) and not self._was_widened:
+            return [middle]
+        return [middle, middle + 1, middle + 2, middle - size // 4, middle + size // 4]
+
+    def _is_joint(self, span: Span, whole: Lines) -> bool:
+        """Whether the units print these rows, and none of them if any one unit is left out."""
+        units, header = np.arange(span.start, span.stop), self._spans.has_header
+
+        def prints_any(chosen: Ints) -> bool:
+            with suppress(ProgramError, UsageError):
+                return bool(pc.any(pc.is_in(whole, self._specimen.replay(behind_header(chosen, header)))).as_py())
+            return False
+
+        with suppress(ProgramError, UsageError):
+            if len(units) <= _SMALL_SPAN and self._replay(span.start, span.stop, header).equals(whole):
+                return not any(prints_any(units[units != unit]) for unit in units)
+        return False
 
     @cached_property
     def _may_have_header(self) -> bool:
@@ -121,8 +154,7 @@ class Narrowing:
 
     def _halve(self, span: Span, middle: int, halves: Halves, asked: Asked) -> list[Span]:
         spans, (is_right, twin) = self._spans, halves
-        is_whole = span.stop - span.start == len(spans.first)
-        if twin is not None and self._twins_matter and not (spans.reordered or is_whole):
+        if twin is not None and self._twins_matter and not (spans.reordered or self._is_whole(span)):
             raise StartAgainError(spans, reordered=True)  # wider halves were in order only by chance
         spans.first[middle : span.stop] = spans.owner[span.rows[is_right]] = middle
         if twin is not None:
@@ -135,7 +167,7 @@ class Narrowing:
 
     def _worth_guessing(self, span: Span, asked: Asked) -> bool:
         """Not for the whole stage: its first halving shows cheaply whether it divides at all, and in order."""
-        spans, units = self._spans, self._specimen.units
+        spans, units = self._spans, self._specimen.units.data
         return (
             not (spans.reordered or spans.unguessable)
             and _GUESS_FROM_UNITS <= span.stop - span.start < len(units)

@@ -5,13 +5,15 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from airflow_amr.model.job import InputFile, Split
-from airflow_amr.model.manifest import METADATA_FOLDER, REFINED_FOLDER, AcceptedAttempt
+from airflow_amr.model.manifest import METADATA_FOLDER, AcceptedAttempt
 from airflow_amr.model.verdict import StageFinding
 from airflow_amr.provenance.files import PagedFile, Section
+from airflow_amr.provenance.saved import Saved
 from airflow_amr.provenance.trails import Trail, open_trail
 from airflow_amr.storage.datasets import Dataset
 from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.formats import output_format
+from airflow_amr.storage.lines import Ints
 from airflow_amr.storage.links import real_url
 
 
@@ -23,10 +25,31 @@ class TaskStage:
     attempt: AcceptedAttempt
     finding: StageFinding
 
+    @property
+    def name(self) -> str:
+        return f"{self.attempt.task}.{self.finding.stage}"
+
+    @property
+    def _widened(self) -> Trail | None:
+        return self.job.saved.get(f"{self.name}.widened") if self.finding.exact else None
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is one span: as the audit left it, or because a trace has disproved its recorded spans."""
+        return not self.finding.exact or self._widened is not None
+
+    def widen(self, emission_numbers: Ints | None) -> None:
+        """A shuffled map needs the emission number of each of its stored rows."""
+        self.job.saved.put(f"{self.name}.widened", {} if emission_numbers is None else {"source": [emission_numbers]})
+
     @cached_property
-    def trail(self) -> Trail:
+    def _recorded(self) -> Trail:
         assert self.finding.trail
         return open_trail(self.job.storage, self.job.dataset.provenance, self.finding.trail)
+
+    @property
+    def trail(self) -> Trail:
+        return self._recorded | (self._widened or {})
 
     @cached_property
     def rows(self) -> int:
@@ -35,11 +58,6 @@ class TaskStage:
             return self.trail["partition_start"][-1]
         part = self.job.part_of.get(self.attempt.task)
         return 0 if part is None else manifest.parts[part].rows
-
-    @property
-    def refinement(self) -> str:
-        """Where its refined spans are saved: not in the output, which stays as it was signed."""
-        return f"{self.job.manifest.audit_folder}/{REFINED_FOLDER}/{self.attempt.task}.{self.finding.stage}"
 
 
 class Input(NamedTuple):
@@ -53,9 +71,11 @@ class PublishedJob:
     def __init__(self, storage: Storage, dataset: Dataset, *, replaced: bool = False) -> None:
         self.storage = storage
         self.dataset, self.manifest, self.replaced = dataset, dataset.manifest, replaced
+        self.name = self.manifest.name
         self.id, self.audited = self.manifest.job.id, self.manifest.policy is not None
         self.output = self.manifest.output if replaced else dataset.metadata.removesuffix(f"/{METADATA_FOLDER}")
         """Where the parts are, which is not where they were published if they have been moved."""
+        self.saved = Saved(storage, self.manifest.audit_folder)
         self.part_of = {part.task: index for index, part in enumerate(self.manifest.parts)}
         self.tasks = {
             attempt.task: [TaskStage(self, attempt, finding) for finding in attempt.stages]

@@ -1,98 +1,182 @@
-"""Decides which wide stages a trace refines, shares out its time, saves the results, and says why any stay wide."""
+"""Runs a trace's replays: it confirms the recorded spans that the answer uses, and narrows the wide ones.
+
+It shares out the trace's time, saves what the replays show, and says why any of this was not possible.
+"""
 
 import logging
 import math
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache, cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from airflow_amr.model.errors import AmrError, DamagedError, ProgramError
-from airflow_amr.provenance.crossing import Direction
+from airflow_amr.model.value import digest_of
+from airflow_amr.provenance.crossing import Crossing, Direction, Step
 from airflow_amr.provenance.published import PublishedJob, TaskStage
-from airflow_amr.provenance.runs import Reach
+from airflow_amr.provenance.runs import Reach, Runs
 from airflow_amr.provenance.spans import Asked, Spans, Standing
+
+if TYPE_CHECKING:
+    from airflow_amr.provenance.programs import Credentials, Programs
 
 log = logging.getLogger(__name__)
 
 _THREADS = 6  # most of a small replay is waiting for its process
-_OUT_OF_TIME = "the time for refining ran out. Trace again to go on from there, or raise --refine-seconds"
+_OUT_OF_TIME = "the time for replays ran out. Trace again to go on from there, or raise --refine-seconds"
 
 
-class Refiner:
-    def __init__(self, seconds: float, is_own: Callable[[PublishedJob], bool]) -> None:
+class DisprovedError(Exception):
+    """A stage's recorded spans are wrong. It is now one wide span, and the job must be crossed again."""
+
+
+class Refiner(ExitStack):
+    def __init__(
+        self, seconds: float, complete: bool, is_own: Callable[[PublishedJob], bool], credentials: "Credentials"
+    ) -> None:
         """Only the code of a job that `is_own` is run: anyone can write a manifest."""
-        self._seconds, self._deadline, self._is_own = seconds, time.monotonic() + seconds, is_own
+        super().__init__()
+        self._seconds, self._deadline, self._complete = seconds, time.monotonic() + seconds, complete
+        self._is_own, self._credentials, self._programs = cache(is_own), credentials, cache(self._open_programs)
         self._visited: set[TaskStage] = set()
         self.why_wide: dict[TaskStage, str] = {}
 
+    @cached_property
+    def _scratch(self) -> Path:
+        return Path(self.enter_context(tempfile.TemporaryDirectory(prefix="amr-trace-", ignore_cleanup_errors=True)))
+
+    @cached_property
+    def _threads(self) -> ThreadPoolExecutor:
+        threads = ThreadPoolExecutor(_THREADS)
+        self.callback(threads.shutdown, cancel_futures=True)
+        return threads
+
+    def _open_programs(self, job: PublishedJob) -> "Programs":
+        from airflow_amr.provenance.programs import Programs
+
+        return Programs(job, self._credentials, self._scratch, self._deadline)
+
+    def _obstacle(self, stage: TaskStage) -> str:
+        """Why the stage's program may not be replayed now, if it may not."""
+        policy = stage.job.manifest.policy
+        if not policy or policy.mode(stage.finding.stage) != "confined":
+            return "the job does not allow confined replays"
+        if not self._seconds:
+            return "no replays were run. `amr trace` runs them"
+        if time.monotonic() >= self._deadline:
+            return _OUT_OF_TIME
+        from airflow_amr.replay.confine import why_not
+
+        if why_not():
+            return "this system cannot confine replays"
+        if not self._is_own(stage.job):
+            return (
+                "another slice published the job, or its ledger is out of reach, so its code is not run. Check AMR_HOME"
+            )
+        return ""
+
+    def _why(self, error: AmrError | OSError) -> str:
+        if time.monotonic() >= self._deadline:
+            return _OUT_OF_TIME
+        if isinstance(error, DamagedError):
+            return "the programs or rows that replays need have expired or are damaged"
+        if isinstance(error, ProgramError):  # its text may quote records
+            return "a whole replay of the task fails here, or does not print what it printed in the job"
+        if isinstance(error, PermissionError):
+            return "you may not read the job's programs or its input"
+        return str(error).rstrip(".")
+
+    def confirm(self, job: PublishedJob, crossing: Crossing, direction: Direction) -> str:
+        """Why the crossing's recorded spans could not be tested. Empty if they hold. Raises DisprovedError."""
+        policy, steps, backward = job.manifest.policy, crossing.steps, direction == "backward"
+        name = f"confirmed-{_digest(steps, direction)}"
+        names = [f"{name}-complete"] if self._complete else [name, f"{name}-complete"]
+        if not steps or any(job.saved.get(each) is not None for each in names):
+            return ""
+        if obstacle := next(filter(None, (self._obstacle(step.stage) for step in steps)), ""):
+            return obstacle
+        from airflow_amr.provenance.small_job import SmallJob, TooLargeError
+
+        try:
+            programs = self._programs(job)
+            may_run_small = policy and not (policy.replay or self._complete or crossing.met_wide_stage)
+            if not (may_run_small and SmallJob(job, steps, backward).confirms(programs, self._threads)):
+                # Mappers first: they need only their own input, and a reducer needs all of theirs.
+                for step in sorted(steps, key=lambda step: step.stage.finding.stage != "map"):
+                    self._test(programs, step, backward)
+        except TooLargeError:
+            return "the answer has too many records to replay quickly. `amr trace --complete` replays them all"
+        except (AmrError, OSError) as error:
+            return self._why(error)
+        job.saved.put(names[0], {})
+        return ""
+
+    def _test(self, programs: "Programs", step: Step, backward: bool) -> None:
+        """On the stage's real input, and against the rows that it really printed."""
+        from airflow_amr.provenance.experiment import Selection, Spanned, held_spans, select
+        from airflow_amr.provenance.specimen import Specimen
+
+        stage, everything = step.stage, Runs.between(0, step.stage.finding.units)
+        log.info("Testing the %s stage of %s, task %s", stage.finding.stage, stage.job.name, stage.attempt.task)
+        if stage.finding.stage == "reduce":
+            list(self._threads.map(programs.shuffled, [stages[-1] for stages in stage.job.maps]))
+        specimen = Specimen(programs, stage)
+        selection = (
+            Selection(step.units, everything, everything) if self._complete else select(stage, step.units, backward)
+        )
+        recorded = Spanned(specimen.rows, specimen.recorded_bounds())
+        if not held_spans(programs, stage, specimen.units, selection, backward, recorded, shuffle=self._complete):
+            programs.replay_whole(stage)  # or the cause could be this host, and not the spans
+            if time.monotonic() >= self._deadline:
+                raise ProgramError("there is no time left")
+            stage.widen(specimen.emission_numbers)
+            raise DisprovedError
+
     def spans(self, stage: TaskStage, direction: Direction, reach: Reach) -> Spans | None:
         self._visited.add(stage)
-        spans, obstacle = Spans.load(stage.job.storage, stage.refinement), self._obstacle(stage)
-        if not spans and obstacle:
+        saved, obstacle = stage.job.saved.get(stage.name), self._obstacle(stage)
+        if not saved and obstacle:
             self.why_wide[stage] = obstacle
             return None
-        spans = spans or Spans.wide(stage.finding.units, stage.rows)
+        spans = Spans.of(saved) if saved else Spans.wide(stage.finding.units, stage.rows)
         asked = Asked(spans, reach, direction == "backward")
         if not (spans.worth_dividing(asked) or len(spans.touched(asked, Standing.GUESSED, surely=True))):
             obstacle = ""
-        elif not (obstacle := obstacle or self._unsafe(stage)):
+        elif not obstacle:
             spans, obstacle = self._refine(stage, spans, asked)
         self.why_wide[stage] = obstacle or (
-            "its output does not divide further: replays of a span's halves do not add up to it"
+            f"what it prints for one {stage.finding.unit} depends on others, so they cannot be replayed apart"
             if len(spans.touched(asked, Standing.STUCK))
             else "it prints equal lines in an order of its own, so they cannot be told apart"
         )
         return spans
 
-    def _obstacle(self, stage: TaskStage) -> str:
-        policy = stage.job.manifest.policy
-        if not policy or policy.mode(stage.finding.stage) != "confined":
-            return "its job does not allow the confined replays that refining needs"
-        if not self._seconds:
-            return "its spans have not been refined. `amr trace` refines them"
-        return _OUT_OF_TIME if time.monotonic() >= self._deadline else ""
-
-    def _unsafe(self, stage: TaskStage) -> str:
-        from airflow_amr.replay.confine import can_confine
-
-        if not can_confine():
-            return "this system cannot confine the replays that refining needs"
-        if not self._is_own(stage.job):
-            return "another slice published it, or its ledger is out of reach, so its code is not run. Check AMR_HOME"
-        return ""
-
     def _refine(self, stage: TaskStage, spans: Spans, asked: Asked) -> tuple[Spans, str]:
         from airflow_amr.provenance.narrowing import Narrowing, StartAgainError, Unconfirmed
         from airflow_amr.provenance.specimen import Specimen
 
-        log.info(
-            "Refining the %s stage of %s, task %s", stage.finding.stage, stage.job.manifest.name, stage.attempt.task
-        )
-        with tempfile.TemporaryDirectory(prefix="amr-trace-", ignore_cleanup_errors=True) as scratch:
-            try:
-                specimen = Specimen(stage, Path(scratch), self._deadline)
-            except DamagedError:
-                return spans, "the programs or rows that refining needs have expired or are damaged"
-            except ProgramError:
-                return spans, "its output has gone, and a replay failed or ran out of time"
-            except AmrError as error:
-                return spans, f"it cannot be refined, since {error}"
-            threads, left = ThreadPoolExecutor(_THREADS), Unconfirmed()
-            try:
-                while True:
-                    narrowing = Narrowing(stage, specimen, spans, threads, self._deadline)
-                    try:
-                        narrowing.divide(asked)
-                        if len(guessed := spans.touched(asked, Standing.GUESSED, surely=True)):
-                            left = narrowing.confirm(guessed, self._end_of_share(stage))
-                        break
-                    except StartAgainError as error:
-                        spans = error.spans
-            finally:
-                threads.shutdown(cancel_futures=True)
-        self._save(stage, spans)
+        log.info("Refining the %s stage of %s, task %s", stage.finding.stage, stage.job.name, stage.attempt.task)
+        try:
+            programs = self._programs(stage.job)
+            specimen = Specimen(programs, stage)
+        except (AmrError, OSError) as error:
+            return spans, self._why(error)
+        left = Unconfirmed()
+        while True:
+            with ThreadPoolExecutor(_THREADS) as threads:  # its own, so that none still changes the spans afterwards
+                narrowing = Narrowing(programs.job, stage, specimen, spans, threads, self._deadline)
+                try:
+                    narrowing.divide(asked)
+                    if len(guessed := spans.touched(asked, Standing.GUESSED, surely=True)):
+                        left = narrowing.confirm(guessed, self._end_of_share(stage))
+                    break
+                except StartAgainError as error:
+                    spans = error.spans
+        stage.job.saved.put(stage.name, spans.columns())
         if narrowing.failed:
             return spans, "it fails when it is replayed on a part of its input"
         if left.replays and not spans.worth_dividing(asked):
@@ -105,12 +189,20 @@ class Refiner:
     def _end_of_share(self, stage: TaskStage) -> float:
         """Confirming one task's guesses must leave time to narrow the others."""
         stages = (each for stages in stage.job.tasks.values() for each in stages)
-        peers = [each for each in stages if each.finding.stage == stage.finding.stage and not each.finding.exact]
+        peers = [each for each in stages if each.finding.stage == stage.finding.stage and each.is_wide]
         now = time.monotonic()
         return now + (self._deadline - now) / (1 + len(set(peers) - self._visited))
 
-    def _save(self, stage: TaskStage, spans: Spans) -> None:
-        try:
-            spans.save(stage.job.storage, stage.refinement)
-        except OSError as error:
-            log.warning("The refinement is not saved, so the next trace will repeat it: %s", error)
+
+def _digest(steps: Sequence[Step], direction: Direction) -> str:
+    parts = (
+        part
+        for stage, units, rows in steps
+        for runs in (units, rows)
+        for part in (
+            f"{direction} {stage.name} {len(runs.starts)} ".encode(),
+            runs.starts.tobytes(),
+            runs.stops.tobytes(),
+        )
+    )
+    return digest_of(b"".join(parts))

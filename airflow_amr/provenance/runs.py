@@ -57,6 +57,10 @@ class Runs:
     def shifted(self, by: int) -> "Runs":
         return Runs(self.starts + by, self.stops + by)
 
+    def widened(self, before: int, after: int, limit: int) -> "Runs":
+        """With so many numbers before and after each member, from 0 up to `limit`."""
+        return Runs.covering(np.maximum(self.starts - before, 0), np.minimum(self.stops + after, limit))
+
     def window(self, start: int, stop: int) -> "Runs":
         """The members from `start` up to `stop`, counted from `start`."""
         if start >= stop:

@@ -1,22 +1,16 @@
 """What is known of a wide stage's spans, and its saved form. Rows are numbered in the order printed."""
 
-import secrets
-from contextlib import suppress
 from dataclasses import dataclass, fields
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
-from blake3 import blake3
 from numpy.typing import NDArray
 
+from airflow_amr.provenance.capture import Columns
 from airflow_amr.provenance.runs import NOTHING, Reach, Runs
-from airflow_amr.provenance.trails import HeldFile
-from airflow_amr.storage.filesystems import Storage
+from airflow_amr.provenance.trails import Trail
 from airflow_amr.storage.lines import Ints
-from airflow_amr.storage.packed import pack
-
-_HEADER = b"AMRSPANS\x01"
 
 
 class Standing(IntEnum):
@@ -26,6 +20,8 @@ class Standing(IntEnum):
     """Its halves do not add up."""
     GUESSED = 2
     """One unit, which printed these rows among the others and has not been replayed alone."""
+    JOINT = 3
+    """A few units that act as one, as the lines of one CSV record do: each of its rows needs every one of them."""
 
 
 class Span(NamedTuple):
@@ -85,7 +81,7 @@ class Spans:
     def back(self, rows: Reach) -> Reach:
         spans = self._spans_of(self.with_twins(rows.possible.numbers()))
         sure = self._exact(self._spans_of(self._without_parted_twins(rows.sure.numbers())))
-        return Reach(Runs.covering(spans, self._stops(spans)), Runs.of(sure))
+        return Reach(Runs.covering(spans, self._stops(spans)), Runs.covering(sure, self._stops(sure)))
 
     def forward(self, units: Reach) -> Reach:
         rows = self.with_twins(self._rows_of(self.first[units.possible.numbers()]))
@@ -125,7 +121,8 @@ class Spans:
         return np.searchsorted(self.first, spans, "right")
 
     def _exact(self, spans: Ints) -> Ints:
-        return np.extract((self._stops(spans) == spans + 1) & (self.standing[spans] == Standing.OPEN), spans)
+        is_one_unit = (self._stops(spans) == spans + 1) & (self.standing[spans] == Standing.OPEN)
+        return np.extract(is_one_unit | (self.standing[spans] == Standing.JOINT), spans)
 
     def _spans_of(self, rows: Ints) -> Ints:
         return Runs.of(self.owner[rows]).numbers()
@@ -135,23 +132,10 @@ class Spans:
         chosen[spans] = True
         return np.flatnonzero(chosen[self.owner])
 
-    def save(self, storage: Storage, url: str) -> None:
-        """Each saved state is true by itself and appears whole, so of two traces at once either may win."""
-        folder = url.rpartition("/")[0]
-        data = b"".join(pack({field.name: [np.atleast_1d(getattr(self, field.name))] for field in fields(self)}))
-        draft = f"{folder}/.{secrets.token_hex(8)}"
-        storage.make_folder(folder)
-        with storage.open_write(draft) as stream:
-            stream.write(_HEADER + blake3(data).digest() + data)
-        storage.rename(draft, url)
+    def columns(self) -> Columns:
+        return {field.name: [np.atleast_1d(getattr(self, field.name))] for field in fields(self)}
 
     @classmethod
-    def load(cls, storage: Storage, url: str) -> "Spans | None":
-        """None too for a file that is damaged or of another version, since replays can make it again."""
-        with suppress(FileNotFoundError, NotADirectoryError, PermissionError), storage.open_read(url) as stream:
-            header, digest, data = stream.read(len(_HEADER)), stream.read(32), stream.read()
-            if header == _HEADER and digest == blake3(data).digest():
-                columns = HeldFile(url, data).columns
-                first, standing, owner, twin, *flags = (columns[field.name].read() for field in fields(cls))
-                return cls(first, standing, owner, twin, *(bool(flag[0]) for flag in flags))
-        return None
+    def of(cls, columns: Trail) -> "Spans":
+        first, standing, owner, twin, *flags = (columns[field.name].read() for field in fields(cls))
+        return cls(first, standing, owner, twin, *(bool(flag[0]) for flag in flags))

@@ -1,5 +1,6 @@
 """Reads the trails that `capture` describes: between a stage's units and rows, and between groups and map output."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -11,10 +12,11 @@ from airflow_amr.storage import columns
 from airflow_amr.storage.columns import Column, runs_of
 from airflow_amr.storage.filesystems import LOCAL, Storage
 from airflow_amr.storage.lines import Ints, running_total
-from airflow_amr.storage.packed import PackedFile
+from airflow_amr.storage.packed import ENDING, PackedFile
 
 Trail = dict[str, Column]
 _READ_WHOLE_BYTES = 1 << 18
+_END_ENTRIES, _END_ROWS = 4, 8
 
 
 class HeldFile(PackedFile):
@@ -29,11 +31,15 @@ class HeldFile(PackedFile):
 
 
 def open_trail(storage: Storage, folder: str, blob: Blob) -> Trail:
+    """A large file is checked block by block as it is read. Any other is read whole, and held to its digest."""
     url = f"{folder}/{blob.digest}"
     try:
-        if blob.size > _READ_WHOLE_BYTES:
-            return PackedFile(storage, url, blob.size).columns
         with storage.open_read(url) as stream:
+            if blob.size > _READ_WHOLE_BYTES:
+                stream.seek(blob.size - len(ENDING))
+                if stream.read(len(ENDING)) == ENDING:
+                    return PackedFile(storage, url, blob.size).columns
+                stream.seek(0)
             data = stream.read(blob.size)
     except FileNotFoundError:
         raise DamagedError(f"{url} is missing", url) from None
@@ -96,15 +102,23 @@ class Merge:
         return starts, starts + rows
 
     def rows_in(self, groups: Runs) -> Runs:
-        column, found = self._trail["group"], []
+        column = self._trail["group"]
         entries = Runs.covering(column.search(groups.starts, "left"), column.search(groups.stops, "left"))
         if len(entries) == len(column):
             return Runs.between(0, self.edges[-1])
+        return Runs.union(Runs.covering(*extents) for extents in self._extents(entries))
+
+    def ends_of(self, groups: Runs) -> Runs:
+        """The rows of these groups, but of a large one only a few dozen, from its start and its end."""
+        column, numbers = self._trail["group"], groups.numbers()
+        entries = _ends(column.search(numbers, "left"), column.search(numbers, "right"), _END_ENTRIES)
+        return Runs.union(_ends(*extents, _END_ROWS) for extents in self._extents(entries))
+
+    def _extents(self, entries: Runs) -> Iterator[tuple[Ints, Ints]]:
         for chunk in entries.chunks():
             for block, run in runs_of(chunk // columns.BLOCK_LENGTH):
                 (starts, stops), chosen = self._entries(block), chunk[run] % columns.BLOCK_LENGTH
-                found.append(Runs.covering(starts[chosen], stops[chosen]))
-        return Runs.union(found)
+                yield starts[chosen], stops[chosen]
 
     def groups_of(self, addresses: Runs) -> Runs:
         blocks = np.flatnonzero(addresses.touches(self._checkpoints[:-1], self._checkpoints[1:]).any(axis=1))
@@ -112,3 +126,8 @@ class Merge:
             Runs.of(self._trail["group"].block(block)[addresses.touches(*self._entries(block))])
             for block in blocks.tolist()
         )
+
+
+def _ends(starts: Ints, stops: Ints, size: int) -> Runs:
+    heads, tails = np.minimum(starts + size, stops), np.maximum(stops - size, starts)
+    return Runs.covering(np.append(starts, tails), np.append(heads, stops))

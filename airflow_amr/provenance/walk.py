@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 
 from airflow_amr.model.errors import DamagedError
 from airflow_amr.model.job import InputFile
@@ -12,7 +13,7 @@ from airflow_amr.provenance.crossing import Crossing, Direction
 from airflow_amr.provenance.files import PagedFile
 from airflow_amr.provenance.links import carry
 from airflow_amr.provenance.published import PublishedJob
-from airflow_amr.provenance.refiner import Refiner
+from airflow_amr.provenance.refiner import DisprovedError, Refiner
 from airflow_amr.provenance.runs import Reach, Runs
 from airflow_amr.storage.links import real_url
 
@@ -85,9 +86,8 @@ class Walk:
         self.trace.note(note)
 
     def _cross(self, job: PublishedJob, asked: dict[int, Reach]) -> None:
-        crossing = Crossing(job, self._refiner.spans)
         try:
-            found = crossing.back(asked) if self.backward else crossing.forward(asked)
+            crossing, found = self._confirmed_crossing(job, asked)
         except DamagedError as error:
             self.cut_short(Note("gone", f"The provenance of {_name(job)} is damaged or gone: {error}."))
             return
@@ -97,6 +97,15 @@ class Walk:
                 self._before(File(job, "input", number), reach, list_here=True)
             else:
                 self._after(File(job, "output", number), reach)
+
+    def _confirmed_crossing(self, job: PublishedJob, asked: dict[int, Reach]) -> tuple[Crossing, dict[int, Reach]]:
+        while True:
+            crossing = Crossing(job, self._refiner.spans)
+            found = crossing.back(asked) if self.backward else crossing.forward(asked)
+            with suppress(DisprovedError):
+                if why := self._refiner.confirm(job, crossing, "backward" if self.backward else "forward"):
+                    self.trace.unconfirmed.setdefault(why, []).append(job.name)
+                return crossing, found
 
     def _before(self, file: File, reach: Reach, list_here: bool) -> None:
         read = file.job.inputs[file.number].file
@@ -162,12 +171,15 @@ class Walk:
         if (info := JobInfo.of(job)) not in self.trace.jobs:
             self.trace.jobs.append(info)
             self.trace.side_files += [Context("side file", job.id, name) for name in job.manifest.side_files]
-            self.trace.assumptions += _assumptions(job)
         for index in sorted(crossing.headers):
             number, first = job.places[index]
             file = File(job, "input", number)
             if self._catalog.may_show(file, self._allow):
                 self._headers[_identity(file)].append(Hit(file, Reach.exactly(Runs.between(first, first + 1))))
+        if crossing.left_from_header:
+            self.trace.note(
+                Note("inexact", f"The answer is a superset: any row of {_name(job)} may depend on its header.")
+            )
         for stage in crossing.wide:
             why = self._refiner.why_wide[stage]
             message = f"The answer is a superset, because of the {ROLES[stage.finding.stage]} of {_name(job)}: {why}."
@@ -180,17 +192,6 @@ def _order(job: PublishedJob) -> tuple[str, int]:
 
 def _name(job: PublishedJob) -> str:
     return f"job {job.manifest.name} ({job.id})"
-
-
-def _assumptions(job: PublishedJob) -> list[str]:
-    """State that only a rare record sets off, such as a value left over after a bad line, can pass a sample."""
-    policy, findings = job.manifest.policy, (stage for attempt in job.manifest.attempts for stage in attempt.stages)
-    sampled = dict.fromkeys(ROLES[each.stage] for each in findings if policy and each.spans_were_sampled(policy))
-    words = (
-        f"Exact if no state is kept between records or groups by the {' or '.join(sampled)} of {job.manifest.name}. "
-        "The audit checked that on a sample; a run with --tamper-rate 1e-9 checks every one."
-    )
-    return [words] if sampled else []
 
 
 def _identity(file: File) -> Hashable:

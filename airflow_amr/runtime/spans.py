@@ -8,7 +8,8 @@ from airflow_amr.storage.columns import Column, ScratchColumn
 
 
 def readings_of(stage: Stage) -> tuple[Reading, ...]:
-    return ("eager",) if stage == "map" else ("late", "eager")
+    """The first that holds is used. Both hold for a lone group, whose first row the late one takes for a heading."""
+    return ("eager",) if stage == "map" else ("eager", "late")
 
 
 class SpanBuilder:

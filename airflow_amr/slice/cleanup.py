@@ -4,6 +4,7 @@ from airflow_amr.ledger import jobs
 from airflow_amr.model.job import attempt_name
 from airflow_amr.model.manifest import JOB_NAME, REFINED_FOLDER, Manifest
 from airflow_amr.model.plan import Plan
+from airflow_amr.slice.credentials import CREDENTIALS_NAME
 from airflow_amr.slice.slice import Slice
 from airflow_amr.storage.filesystems import Storage
 
@@ -26,18 +27,17 @@ def discard(amr: Slice, plan: Plan) -> None:
 
 
 def remove_work(storage: Storage, manifest: Manifest, *, keep_for_refinement: bool) -> None:
-    """Refining a wide span needs the job's programs and its map output. Nothing else outlives publication."""
+    """Traces replay the job's programs, and refining a wide span reads its map output. Nothing else is kept."""
     job, policy = manifest.job, manifest.policy
-    refinable = policy and any(
-        not stage.exact and policy.mode(stage.stage) == "confined"
-        for each in manifest.attempts
-        for stage in each.stages
-    )
+    stages = (stage for each in manifest.attempts for stage in each.stages)
+    replayable = [
+        stage for stage in stages if keep_for_refinement and policy and policy.mode(stage.stage) == "confined"
+    ]
     kept: dict[str, set[str]] = {job.work: set(), manifest.audit_folder: set()}
-    if keep_for_refinement and refinable:
-        kept[manifest.audit_folder] = {job.bundle.digest, JOB_NAME, REFINED_FOLDER}
-        if job.recipe.reducers:
-            kept[job.work] = {attempt_name(each.task, each.number) for each in manifest.attempts if each.split}
+    if replayable:
+        kept[manifest.audit_folder] = {job.bundle.digest, JOB_NAME, CREDENTIALS_NAME, REFINED_FOLDER}
+    if job.recipe.reducers and not all(stage.exact for stage in replayable):
+        kept[job.work] = {attempt_name(each.task, each.number) for each in manifest.attempts if each.split}
     for folder, names in kept.items():
         for url in (
             [f"{folder}/{name}" for name in storage.list_names(folder) if name not in names] if names else [folder]

@@ -1,4 +1,4 @@
-"""Keeps a job's credentials from its submission to its end: encrypted, in the audit folder, and nowhere else."""
+"""Keeps a job's credentials for as long as its programs may be replayed: encrypted, and only in the audit folder."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,13 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.model.job import Order
+from airflow_amr.model.job import Job, Order
 from airflow_amr.model.plan import Plan
 from airflow_amr.slice.slice import Slice
+from airflow_amr.storage.filesystems import Storage
+from airflow_amr.storage.signing import SigningKey
 
-_NAME, _NONCE_BYTES = "credentials-1", 12
+CREDENTIALS_NAME, _NONCE_BYTES = "credentials-1", 12
 
 
 def keyed_digest(amr: Slice, credentials: Mapping[str, str]) -> bytes:
@@ -20,28 +22,32 @@ def keyed_digest(amr: Slice, credentials: Mapping[str, str]) -> bytes:
     return amr.key.secret_for(b"digest " + msgspec.json.encode(credentials))
 
 
-def _cipher(amr: Slice, plan: Plan) -> AESGCM:
-    return AESGCM(amr.key.secret_for(f"cipher {plan.job.id}".encode()))
+def _cipher(key: SigningKey, job: Job) -> AESGCM:
+    return AESGCM(key.secret_for(f"cipher {job.id}".encode()))
 
 
 def keep_credentials(amr: Slice, plan: Plan, credentials: Mapping[str, str]) -> None:
     if credentials:
         nonce = secrets.token_bytes(_NONCE_BYTES)
-        with amr.storage.open_write(f"{plan.audit_folder}/{_NAME}") as stream:
-            stream.write(nonce + _cipher(amr, plan).encrypt(nonce, msgspec.json.encode(credentials), None))
+        with amr.storage.open_write(f"{plan.audit_folder}/{CREDENTIALS_NAME}") as stream:
+            stream.write(nonce + _cipher(amr.key, plan.job).encrypt(nonce, msgspec.json.encode(credentials), None))
+
+
+def read_credentials(storage: Storage, key: SigningKey, job: Job, audit_folder: str) -> dict[str, str]:
+    try:
+        with storage.open_read(f"{audit_folder}/{CREDENTIALS_NAME}") as stream:
+            text = _cipher(key, job).decrypt(stream.read(_NONCE_BYTES), stream.read(), None)
+    except (FileNotFoundError, InvalidTag, ValueError):
+        raise UsageError(
+            f"The credentials of job {job.id} cannot be read: the slice's key has been rotated since it was submitted, "
+            "or their file is damaged or gone. Run the job again."
+        ) from None
+    return msgspec.json.decode(text, type=dict[str, str])
 
 
 def with_credentials(amr: Slice, plan: Plan, orders: Sequence[Order]) -> tuple[Order, ...]:
     """The orders as they are handed to whoever runs their programs."""
     if not plan.job.recipe.credentials:
         return tuple(orders)
-    try:
-        with amr.storage.open_read(f"{plan.audit_folder}/{_NAME}") as stream:
-            text = _cipher(amr, plan).decrypt(stream.read(_NONCE_BYTES), stream.read(), None)
-    except (FileNotFoundError, InvalidTag, ValueError):
-        raise UsageError(
-            f"The credentials of job {plan.job.id} cannot be read: the slice's key was rotated while it ran, or their "
-            "file is damaged. Run the job again."
-        ) from None
-    credentials = msgspec.json.decode(text, type=dict[str, str])
+    credentials = read_credentials(amr.storage, amr.key, plan.job, plan.audit_folder)
     return tuple(order.given(credentials) for order in orders)

@@ -55,7 +55,7 @@ def collect(amr: Slice, retention_days: float, *, dry_run: bool) -> Iterator[Rem
                 with amr.ledger.writing() as db:
                     datasets.move_metadata(db, dataset.digest, "")
         elif not graph.is_recent(dataset):
-            reason, urls = "the retention period for refining its spans is over", _replay_files(amr, job_id, urls)
+            reason, urls = "the retention period for replaying its programs is over", _replay_files(amr, job_id, urls)
         else:
             continue
         yield from (_remove(amr.storage, job_id, url, reason, dry_run) for url in urls)

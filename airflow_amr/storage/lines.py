@@ -64,6 +64,10 @@ def take(array: pa.Array, indices: NDArray[Any]) -> pa.Array:
     return array.take(to_arrow(indices))
 
 
+def concatenated(arrays: Iterable[Binaries]) -> Binaries:
+    return pa.concat_arrays([binaries(np.zeros(1, np.int64), b""), *arrays])
+
+
 def join(left: Binaries, separator: bytes, right: Binaries) -> Binaries:
     return pc.binary_join_element_wise(left, right, scalar(separator))
 

@@ -1,7 +1,8 @@
 """A file of compressed integer columns, in which any block can be read alone. Provenance is stored this way.
 
-The file is its blocks, a JSON index, the index's length in 8 bytes, and a magic word that ends in the version. A block
-holds the differences between neighbouring values, zigzag-coded, in as many byte planes as they need, under zstd.
+The file is its blocks, a JSON index, the index's checksum and length in 8 bytes each, and a magic word that ends in the
+version. A block holds the differences between neighbouring values, zigzag-coded, in as many byte planes as they need,
+under zstd. The index has each block's checksum, a 64-bit XXH3. Version 1 has no checksums.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +11,7 @@ from functools import lru_cache
 import msgspec
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from airflow_amr.model.errors import DamagedError, UsageError
 from airflow_amr.model.value import Value
@@ -17,7 +19,9 @@ from airflow_amr.storage.columns import BLOCK_LENGTH, Column
 from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.lines import Bytes, Ints
 
-_MAGIC, _VERSION = b"AMRPACK", 1
+_MAGIC, _VERSION = b"AMRPACK", 2
+ENDING = _MAGIC + bytes([_VERSION])
+"""A file that ends so has all that is read from it checked."""
 
 
 class _Block(Value, array_like=True):
@@ -26,6 +30,7 @@ class _Block(Value, array_like=True):
     planes: int
     offset: int
     size: int
+    checksum: int | None = None
 
 
 def pack(columns: Mapping[str, Iterable[Ints]]) -> Iterator[Bytes]:
@@ -41,11 +46,11 @@ def pack(columns: Mapping[str, Iterable[Ints]]) -> Iterator[Bytes]:
             split = np.ascontiguousarray(zigzag.view(np.uint8).reshape(-1, 8)[:, :planes].T)
             # Each plane is a zstd frame of its own, so that it gets its own entropy tables.
             data = b"".join(codec.compress(plane, asbytes=True) for plane in split)
-            index[name].append(_Block(int(values[0]), len(values), planes, offset, len(data)))
+            index[name].append(_Block(int(values[0]), len(values), planes, offset, len(data), xxh3_64_intdigest(data)))
             offset += len(data)
             yield data
     footer = msgspec.json.encode(index)
-    yield footer + len(footer).to_bytes(8, "little") + _MAGIC + bytes([_VERSION])
+    yield footer + xxh3_64_digest(footer) + len(footer).to_bytes(8, "little") + ENDING
 
 
 def _full_blocks(arrays: Iterable[Ints]) -> Iterator[Ints]:
@@ -68,7 +73,12 @@ class PackedFile:
         if tail[15] > _VERSION:
             raise UsageError(f"{url} is in a newer provenance format than version {_VERSION}. Upgrade airflow-amr.")
         length = int.from_bytes(tail[:8], "little")
-        index = msgspec.json.decode(self.read(size - 16 - length, length), type=dict[str, list[_Block]])
+        checksum_size = 8 if tail[15] > 1 else 0
+        start = size - 16 - checksum_size - length
+        footer = self.read(start, length + checksum_size) if start >= 0 else b""
+        if not footer or footer[length:] != xxh3_64_digest(footer[:length])[:checksum_size]:
+            raise DamagedError(f"the index of {url} does not match its checksum", url)
+        index = msgspec.json.decode(footer[:length], type=dict[str, list[_Block]])
         self.columns: dict[str, Column] = {name: _PackedColumn(self, blocks) for name, blocks in index.items()}
 
     def read(self, offset: int, size: int) -> bytes:
@@ -98,7 +108,10 @@ class _PackedColumn(Column):
 def _unpack(file: PackedFile, block: _Block) -> Ints:
     zigzag = np.zeros(block.length, "<u8")
     if block.planes:
-        data = pa.decompress(file.read(block.offset, block.size), block.planes * block.length, "zstd")
+        stored = file.read(block.offset, block.size)
+        if block.checksum not in (None, xxh3_64_intdigest(stored)):
+            raise DamagedError(f"a block of {file.url} does not match its checksum", file.url)
+        data = pa.decompress(stored, block.planes * block.length, "zstd")
         for plane, codes in enumerate(np.frombuffer(data, np.uint8).reshape(block.planes, -1)):
             zigzag.view(np.uint8)[plane::8] = codes
     steps = (zigzag >> 1).view(np.int64) ^ -(zigzag & 1).view(np.int64)

@@ -1,0 +1,212 @@
+"""Confirms a trace's way through a job without the job's map output, by running the job again on a few records.
+
+Those are the records in the answer or the question, and some of the records of the groups beside theirs. Every stage
+must pass its experiment, and the last must print the published lines. This can only confirm: a job that fails here may
+merely mind that some of its groups are incomplete, so its stages are then tested one by one on their real input.
+"""
+
+import io
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from airflow_amr.model.errors import InputChangedError, UsageError
+from airflow_amr.model.job import task_index
+from airflow_amr.model.recipe import Program
+from airflow_amr.provenance.crossing import Crossing, Step
+from airflow_amr.provenance.dividing import codes_of
+from airflow_amr.provenance.experiment import Mask, Selection, held_spans, select
+from airflow_amr.provenance.programs import Programs, Units
+from airflow_amr.provenance.published import PublishedJob, TaskStage
+from airflow_amr.provenance.runs import NOTHING, Runs
+from airflow_amr.replay.rows import KEY_END
+from airflow_amr.runtime.keys import group_keys, partition_of, sort_keys
+from airflow_amr.runtime.ordering import differs_from_previous, stable_order
+from airflow_amr.runtime.pairs import Pairs, split_pairs
+from airflow_amr.storage.formats import output_format
+from airflow_amr.storage.lines import (
+    Ints,
+    Lines,
+    binaries,
+    bytes_of,
+    concatenated,
+    join,
+    offsets_of,
+    running_total,
+    take,
+)
+
+MOST_RECORDS, _MOST_BYTES = 1_000_000, 64 << 20
+
+
+class TooLargeError(Exception):
+    """The records would take long to replay, and much memory."""
+
+
+class _MismatchError(Exception):
+    pass
+
+
+@dataclass
+class _Output:
+    """What one stage of one task printed. Arrays by unit end in an element for the heading, whose number is -1."""
+
+    rows: Lines
+    owners: Ints
+    is_used: Mask
+    """By unit: going back, that it comes only from the answer's records; forward, from any of the question's."""
+    partitions: Ints
+    """By row."""
+    inputs: list[tuple["_Output", Ints, Ints]] = field(default_factory=list)
+    """The outputs that it read, each with the rows that it took and the unit that each row went to."""
+    reached: Runs = NOTHING
+
+    def trace_back(self, rows: Ints) -> None:
+        units = Runs.of(self.owners[rows])
+        self.reached = Runs.union([self.reached, units])
+        for output, taken, went_to in self.inputs:
+            output.trace_back(taken[units.holds(went_to)])
+
+
+class SmallJob:
+    def __init__(self, job: PublishedJob, steps: Sequence[Step], backward: bool) -> None:
+        """Raises TooLargeError."""
+        self._job, self._backward = job, backward
+        self._steps = {step.stage: step for step in steps}
+        if sum(len(step.units) for step in steps) > MOST_RECORDS:
+            raise TooLargeError
+        grouped = [step for step in steps if step.stage.finding.stage != "map"]
+        own, beside = Crossing(job), Crossing(job)
+        own.ends_of({step.stage: step.units for step in grouped if not backward})
+        self._others = beside.ends_of({step.stage: select(step.stage, step.units, backward).near for step in grouped})
+        self._groups_are_whole, self._is_possible = not own.left_out_rows, not beside.met_wide_stage
+        self._selections = {
+            mapper: self._select(mapper) for mapper, *_ in job.maps if mapper in self._steps or mapper in self._others
+        }
+        self._bytes_read = 0
+        if sum(len(each.replayed) for each in self._selections.values()) > MOST_RECORDS:
+            raise TooLargeError
+
+    def _select(self, mapper: TaskStage) -> Selection:
+        others, header = self._others.get(mapper, NOTHING), Runs.between(0, int(mapper.finding.context))
+        if mapper not in self._steps:
+            return Selection(NOTHING, NOTHING, Runs.union([others, header]))
+        selection = select(mapper, self._steps[mapper].units, self._backward)
+        return selection._replace(replayed=Runs.union([selection.replayed, others]))
+
+    def confirms(self, programs: Programs, threads: Executor) -> bool:
+        """Raises InputChangedError and TooLargeError."""
+        if not self._is_possible:
+            return False
+        try:
+            mapped = dict(
+                zip(self._selections, threads.map(partial(self._map, programs), self._selections), strict=True)
+            )
+            if self._job.reduces:
+                shuffled = list(threads.map(partial(self._combine, programs), mapped, mapped.values()))
+                reducers = [stage for stage in self._steps if stage.finding.stage == "reduce"]
+                list(threads.map(partial(self._reduce, programs, shuffled), reducers))
+        except _MismatchError:
+            return False
+        # Going back, each record in the answer must have had a share in the lines.
+        return not self._backward or all(
+            output.reached.holds(np.flatnonzero(output.is_used[:-1])).all() for output in mapped.values()
+        )
+
+    def _map(self, programs: Programs, mapper: TaskStage) -> _Output:
+        selection, recipe = self._selections[mapper], programs.job.recipe
+        numbers = selection.replayed.numbers()
+        is_used, is_near = selection.used.holds(numbers), selection.near.holds(numbers)
+        rows, owners = self._run(programs, mapper, self._records(mapper, selection.replayed), is_used, is_near)
+        is_used = np.append(is_used, self._backward)
+        if not self._backward and mapper in self._steps and is_used[owners].sum() != len(self._steps[mapper].rows):
+            raise _MismatchError
+        goes_on = is_used | np.append(self._others.get(mapper, NOTHING).holds(numbers), True)
+        kept = np.flatnonzero(goes_on[owners])
+        rows, owners = take(rows, kept), owners[kept]
+        if recipe.reducers:
+            return _Output(rows, owners, is_used, partition_of(_pairs(rows).keys, recipe.keys, recipe.reducers))
+        output = _Output(rows, owners, is_used, np.zeros_like(owners))
+        self._compare_with_part(programs, mapper, output)
+        return output
+
+    def _records(self, mapper: TaskStage, records: Runs) -> Units:
+        file, first = self._job.places[task_index(mapper.attempt.task)]
+        data, counts = [], [np.empty(0, np.int64)]
+        for lines, line_counts in self._job.inputs[file].paged.as_fed(records.shifted(first)):
+            data.append(lines)
+            counts.append(line_counts)
+            self._bytes_read += len(bytes_of(lines))
+            if self._bytes_read > _MOST_BYTES:
+                raise TooLargeError
+        return Units(concatenated(data), np.concatenate(counts))
+
+    def _combine(self, programs: Programs, mapper: TaskStage, mapped: _Output) -> _Output:
+        _, *combiners = self._job.tasks[mapper.attempt.task]
+        return self._group(programs, combiners[0], [(mapped, np.arange(len(mapped.rows)))]) if combiners else mapped
+
+    def _reduce(self, programs: Programs, shuffled: Sequence[_Output], reducer: TaskStage) -> None:
+        index = task_index(reducer.attempt.task)
+        taken = [(each, np.flatnonzero(each.partitions == index)) for each in shuffled]
+        self._compare_with_part(programs, reducer, self._group(programs, reducer, taken))
+
+    def _group(self, programs: Programs, stage: TaskStage, taken: Sequence[tuple[_Output, Ints]]) -> _Output:
+        """Sort these rows, and run a combiner or a reducer on their groups."""
+        recipe, name = programs.job.recipe, stage.finding.stage
+        if not sum(len(rows) for _, rows in taken):
+            raise _MismatchError
+        keys, values = _pairs(concatenated(take(each.rows, rows) for each, rows in taken))
+        partitions = np.concatenate([each.partitions[rows] for each, rows in taken])
+        order = stable_order(sort_keys(keys, recipe.keys))
+        order = order[np.argsort(partitions[order], kind="stable")]
+        keys = take(keys, order)
+        is_first = differs_from_previous(group_keys(keys, recipe.keys) if name == "reduce" else keys)
+        starts, groups = np.flatnonzero(is_first), np.empty(len(order), np.int64)
+        groups[order] = np.cumsum(is_first) - 1
+
+        lines = join(keys, recipe.program(name).input_separator, take(values, order))
+        edges = np.append(starts, len(lines))
+        units = Units(binaries(offsets_of(lines)[edges], bytes_of(lines)), np.diff(edges))
+        row_is_used = np.concatenate([each.is_used[each.owners[rows]] for each, rows in taken])[order]
+        is_used = (np.logical_and if self._backward else np.logical_or).reduceat(row_is_used, starts)
+        printed, owners = self._run(programs, stage, units, is_used, np.ones(len(starts), bool))
+        pieces = np.split(groups, running_total(np.array([len(rows) for _, rows in taken]))[1:-1])
+        inputs = [(each, rows, piece) for (each, rows), piece in zip(taken, pieces, strict=True)]
+        return _Output(printed, owners, np.append(is_used, self._backward), partitions[order][starts][owners], inputs)
+
+    def _run(
+        self, programs: Programs, stage: TaskStage, units: Units, is_used: Mask, is_near: Mask
+    ) -> tuple[Lines, Ints]:
+        used, near = (Runs.of(np.flatnonzero(mask)) for mask in (is_used, is_near))
+        spans = held_spans(programs, stage, units, Selection(used, near, Runs.between(0, len(is_used))), self._backward)
+        if not spans:
+            raise _MismatchError
+        return spans.rows, spans.owners()
+
+    def _compare_with_part(self, programs: Programs, stage: TaskStage, output: _Output) -> None:
+        """The units that the answer uses must have printed its lines, and going forward no others."""
+        if not self._groups_are_whole:
+            return
+        job, wanted, rows = self._job, self._steps[stage].rows, np.flatnonzero(output.is_used[output.owners])
+        if len(rows) < len(wanted) or (len(rows) > len(wanted) and not self._backward):
+            raise _MismatchError
+        if not wanted:
+            return
+        writer = output_format(programs.job.recipe.output_format)
+        try:
+            printed = [records.lines for records in writer.write([take(output.rows, rows)], io.BytesIO())]
+            published = [lines for lines, _ in job.parts[job.part_of[stage.attempt.task]].as_fed(wanted)]
+        except (InputChangedError, UsageError):
+            raise _MismatchError from None
+        of_published, of_printed = np.split(codes_of(concatenated([*published, *printed])), [len(wanted)])
+        needed = np.bincount(of_published)
+        if (np.bincount(of_printed, minlength=len(needed))[: len(needed)] < needed).any():
+            raise _MismatchError
+        output.trace_back(rows[of_printed < len(needed)])
+
+
+def _pairs(rows: Lines) -> Pairs:
+    return split_pairs(rows, Program(output_separator=KEY_END))
