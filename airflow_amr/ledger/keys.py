@@ -14,7 +14,12 @@ AUDITORS = ""
 
 
 def enrol(db: Connection, holder: str, key: PublicKey) -> None:
-    """A ledger belongs to the first auditors' key that is enrolled, so that two slices cannot share one."""
+    if not is_enrolled(db, holder, key):
+        make_current(db, holder, key)
+
+
+def is_enrolled(db: Connection, holder: str, key: PublicKey) -> bool:
+    """A ledger refuses any auditors' key but its current one, so that two slices cannot share it."""
     known = [each.id for each in held_by(db, holder)]
     if holder == AUDITORS and known and key.id != known[-1]:
         raise UsageError(
@@ -24,8 +29,7 @@ def enrol(db: Connection, holder: str, key: PublicKey) -> None:
             "a database of its own. If it is the same slice, give every machine the same signing_key; if that key is "
             "lost or is to be replaced, run `amr key rotate`."
         )
-    if key.id not in known:
-        make_current(db, holder, key)
+    return key.id in known
 
 
 def make_current(db: Connection, holder: str, key: PublicKey) -> None:

@@ -25,7 +25,6 @@ def _check_key(amr: Slice) -> str:
     if not amr.settings.signing_key:
         return "The key is in the slice's home, so only machines that share that folder can use the slice."
     key = SigningKey.from_pem(amr.settings.signing_key).public
-    with amr.ledger.writing() as db:
-        keys.enrol(db, keys.AUDITORS, key)
-        db.rollback()
+    with amr.ledger.reading() as db:
+        keys.is_enrolled(db, keys.AUDITORS, key)  # this refuses another slice's ledger
     return f"The key is {key.id[:8]}."

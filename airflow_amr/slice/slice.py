@@ -2,7 +2,9 @@
 
 import secrets
 import socket
+import tempfile
 import threading
+from contextlib import ExitStack
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,19 +33,29 @@ _PRELOADED = (
 
 
 class Slice:
-    def __init__(self, settings: Settings, *, warm: bool = False) -> None:
-        """With `warm`, the processes that will run and audit tasks get ready while this one does."""
-        self.settings, self.home = settings, Path(settings.home)
+    def __init__(self, settings: Settings, *, warm: bool = False, existing: bool = False) -> None:
+        """With `warm`, the processes that will run and audit tasks get ready while this one does.
+
+        With `existing`, no home, ledger or key is made. Using one that is missing is an error that names the home.
+        """
+        self.settings, self.home, self._existing = settings, Path(settings.home), existing
+        self._temporary = ExitStack()
         self.stopping = threading.Event()
         """Set this, from a signal handler or another thread, to end the job that is being driven."""
+        self.committing = threading.Event()
+        """Set when a job's output is about to be swapped in. From then on, a signal handler should not raise."""
         process = psutil.Process()
         self.holder = f"{socket.gethostname()} {process.pid} {process.create_time():.0f} {secrets.token_hex(4)}"
         try:
-            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not existing:
+                self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
             if warm:
                 self.pool  # noqa: B018
         except OSError as error:
             raise UsageError(f"Cannot use {self.home} as the slice's home: {error.strerror}. Set AMR_HOME.") from error
+
+    def __str__(self) -> str:
+        return f"the slice in {self.home}"
 
     def __enter__(self) -> "Slice":
         return self
@@ -55,6 +67,7 @@ class Slice:
         for name in ("pool", "ledger"):
             if name in self.__dict__:
                 self.__dict__.pop(name).close()
+        self._temporary.close()
 
     @cached_property
     def storage(self) -> Storage:
@@ -62,31 +75,57 @@ class Slice:
 
     @cached_property
     def pool(self) -> ProcessPool:
-        return ProcessPool(self.home / "scratch", _PRELOADED, self.settings.storage)
+        scratch = self.home / "scratch"
+        if self._existing and not scratch.is_dir():
+            scratch = Path(self._temporary.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        return ProcessPool(scratch, _PRELOADED, self.settings.storage)
 
     @cached_property
     def ledger(self) -> "Ledger":
         from sqlalchemy import URL
 
-        from airflow_amr.ledger.database import Ledger
+        from airflow_amr.ledger.database import Ledger, NoLedgerError
 
-        return Ledger(self.settings.ledger_url or URL.create("sqlite", database=str(self.home / "ledger.db")))
+        url = self.settings.ledger_url or URL.create("sqlite", database=str(self.home / "ledger.db"))
+        try:
+            return Ledger(url, existing=self._existing, stopping=self.stopping)
+        except NoLedgerError as error:
+            raise NoLedgerError(
+                f"No job has run in {self}. {error} Set AMR_HOME to the home of the slice that you mean, and "
+                "AMR_LEDGER_URL if its ledger is shared."
+            ) from None
+
+    @property
+    def has_ledger(self) -> bool:
+        """False only for a slice that was opened as `existing`."""
+        from airflow_amr.ledger.database import NoLedgerError
+
+        try:
+            return bool(self.ledger)
+        except NoLedgerError:
+            return False
 
     @cached_property
     def key(self) -> "SigningKey":
         from airflow_amr.ledger.keys import AUDITORS
         from airflow_amr.storage.signing import SigningKey
 
-        pem = self.settings.signing_key
-        return self._enrolled(
-            AUDITORS, SigningKey.from_pem(pem) if pem else SigningKey.load_or_create(self.home / "auditor.key")
-        )
+        pem, file = self.settings.signing_key, self.home / "auditor.key"
+        if self._existing and not (pem or file.exists()):
+            raise UsageError(
+                f"There is no signing key in {self}. Set AMR_HOME to the home of the slice that you mean, or "
+                "AMR_SIGNING_KEY to its key."
+            )
+        return self._enrolled(AUDITORS, SigningKey.from_pem(pem) if pem else SigningKey.load_or_create(file))
 
     def _enrolled(self, holder: str, key: "SigningKey") -> "SigningKey":
         from airflow_amr.ledger import keys
 
-        with self.ledger.writing() as db:
-            keys.enrol(db, holder, key.public)
+        with self.ledger.reading() as db:
+            enrolled = keys.is_enrolled(db, holder, key.public)
+        if not (enrolled or self._existing):
+            with self.ledger.writing() as db:
+                keys.enrol(db, holder, key.public)
         return key
 
     @cached_property
