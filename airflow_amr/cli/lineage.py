@@ -58,7 +58,7 @@ def _describe(step: "Step") -> Iterator[str]:
     yield f"{step.name}: {step.state} (job {step.job}{owner})"
     for source in step.inputs[:_LISTED_INPUTS]:
         origin = f" (dataset {source.dataset[:12]}{', since replaced' * source.replaced})" if source.dataset else ""
-        yield f"  read   {source.url}{origin}"
+        yield f"  read   {source.url}{origin}{', as a side file' * source.side_file}"
     if (more := len(step.inputs) - _LISTED_INPUTS) > 0:
         yield f"  read   {more:,} more, which --json lists"
     if made := step.dataset:

@@ -18,7 +18,7 @@ from airflow_amr.model.wording import plural
 from airflow_amr.slice.outages import storage_outages
 
 if TYPE_CHECKING:
-    from airflow_amr.tracing import Record, Trace
+    from airflow_amr.tracing import Context, Record, Trace
 
 _TERMINAL_LIMIT = 100
 _UNLIMITED_SECONDS = 7 * 86400
@@ -130,6 +130,10 @@ def _text_line(record: "Record") -> bytes:
     return line.translate(_CONTROLS).encode(errors="backslashreplace") + b"\n"
 
 
+def _side_file(context: "Context") -> str:
+    return f"{context.name} (the published {context.url})" if context.dataset else context.name
+
+
 def _summarise(answer: "Trace", cut: str) -> None:
     inexact = sum(len(hit.reach) - len(hit.reach.sure) for hit in answer.hits)
     quality = ["as recorded"] * bool(answer.unconfirmed) + [f"{inexact:,} inexact"] * bool(inexact)
@@ -142,7 +146,7 @@ def _summarise(answer: "Trace", cut: str) -> None:
             header = _text_line(context.record).decode()[:-1]
             lines.append(f"Context, a header, on which all of its task's output may depend: {header}")
     for job_id, name in names.items():
-        if side_files := [each.name for each in answer.side_files if each.job == job_id]:
+        if side_files := [_side_file(each) for each in answer.side_files if each.job == job_id]:
             lines.append(f"Context, the side files of {name}: {', '.join(side_files)}")
     lines += [*answer.assumptions, *(note.message for note in answer.notes)]
     print("\n".join(line.translate(_CONTROLS) for line in lines), file=sys.stderr)

@@ -10,7 +10,7 @@ from airflow_amr.model.drill import Drill
 from airflow_amr.model.recipe import Recipe, Variables, Word, placeholder
 from airflow_amr.model.value import ROLES, Blob, Stage, Value
 
-_SHORTEST_MASKED = 5  # masking shorter text would spoil a log, and show where that text stood
+SHORTEST_MASKED = 5  # masking shorter text would spoil a log, and show where that text stood
 
 
 class InputFile(Value):
@@ -98,7 +98,7 @@ class Order(Value):
         """A program's stderr without the credentials. It may be cut at any line, so each of their lines is masked."""
         lines = {line.strip() for value in self.credentials.values() for line in value.encode().splitlines()}
         for line in sorted(lines, key=len, reverse=True):
-            said = said.replace(line, b"***") if len(line) >= _SHORTEST_MASKED else said
+            said = said.replace(line, b"***") if len(line) >= SHORTEST_MASKED else said
         return said
 
     @property

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from airflow_amr.model.job import Job, Split, task_name
-from airflow_amr.model.manifest import Owner
+from airflow_amr.model.manifest import Owner, SideInput
 from airflow_amr.model.value import Value
 from airflow_amr.model.verdict import Policy, Trust
 
@@ -31,6 +31,7 @@ class Plan(Value):
     """For the engine, without credentials."""
     overwrite: bool = False
     side_files: tuple[str, ...] = ()
+    side_inputs: tuple[SideInput, ...] = ()
 
     @property
     def maps(self) -> list[str]:

@@ -1,10 +1,11 @@
 """Finds the credentials in a command, and leaves placeholders, so that what is stored and shown holds none."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, count, pairwise
 
 from airflow_amr.model.errors import UsageError
+from airflow_amr.model.job import SHORTEST_MASKED
 from airflow_amr.model.recipe import placeholder
 
 _NAME = re.compile(
@@ -33,7 +34,7 @@ def is_credential(name: str) -> bool:
 
 
 def is_hadoops_credential(name: str) -> bool:
-    """Such a property opens a file system or a key store for Java, and no program needs it."""
+    """Such a property opens a file system or a key store for Java."""
     return name.startswith(_HADOOPS_OWN) and (is_credential(name) or _HADOOP_HIDES.search(name) is not None)
 
 
@@ -52,16 +53,26 @@ def refuse_in_url(url: str) -> str:
 class Credentials(dict[str, str]):
     """The values that have been taken out, by the names in their placeholders."""
 
+    def __init__(self, declared: Mapping[str, str] = {}) -> None:
+        """`declared` are the variables and properties that the job's author has called credentials."""
+        super().__init__()
+        self._declared = declared
+
     def conceal(self, name: str, text: str) -> str:
         """The value of a variable or a property."""
-        if is_credential(name):
+        if name in self._declared or is_credential(name) or is_hadoops_credential(name):
             return self._take(name, text)
         pieces, done = [], 0
-        for start, end, found in sorted(_within(name, text)):
+        for start, end, found in sorted([*_within(name, text), *self._declared_within(text)], key=_leftmost_longest):
             if start >= done:
                 pieces += [text[done:start], self._take(found, text[start:end])]
                 done = end
         return "".join(pieces) + text[done:]
+
+    def _declared_within(self, text: str) -> Iterator[tuple[int, int, str]]:
+        for name, value in self._declared.items():
+            if len(value) >= SHORTEST_MASKED:
+                yield from ((*found.span(), name) for found in re.finditer(re.escape(value), text))
 
     def conceal_command(self, argv: Sequence[str]) -> tuple[str, ...]:
         return tuple(self._conceal_word(before, word) for before, word in pairwise(["", *argv]))
@@ -81,6 +92,10 @@ class Credentials(dict[str, str]):
         plain = re.sub("[^A-Za-z0-9]", "_", name).lstrip("_")
         names = chain([plain], (f"{plain}_{number}" for number in count(2)))
         return placeholder(next(each for each in names if self.setdefault(each, value) == value))
+
+
+def _leftmost_longest(found: tuple[int, int, str]) -> tuple[int, int]:
+    return found[0], -found[1]
 
 
 def _within(name: str, text: str) -> Iterator[tuple[int, int, str]]:

@@ -12,7 +12,7 @@ from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import MAX_REDUCERS, Recipe, Request, placeholder
 from airflow_amr.planning import classes
 from airflow_amr.planning.boundaries import SAMPLE_PROPERTY, with_boundaries
-from airflow_amr.planning.credentials import Credentials
+from airflow_amr.planning.credentials import Credentials, is_hadoops_credential
 from airflow_amr.planning.functions import Functions, function_options, with_functions
 from airflow_amr.planning.key_rules import key_rules
 from airflow_amr.planning.options import Options
@@ -20,8 +20,9 @@ from airflow_amr.planning.places import Places
 from airflow_amr.planning.properties import (
     Properties,
     as_variables,
+    concealed_properties,
+    given_properties,
     property_warnings,
-    read_properties,
     variable_warnings,
 )
 from airflow_amr.planning.side_files import side_files
@@ -60,10 +61,16 @@ def parse(
     if any("\0" in word for word in words):
         raise UsageError("The command holds a NUL character, which no program can be given. Remove it.")
     options = Options([*without_launcher(words), *function_options(functions or {})])
-    credentials, warnings = Credentials(), list[str]()
-    cmdenv = {name: credentials.conceal(name, value) for name, value in options.pairs("cmdenv").items()}
-    properties = read_properties(storage, options, files_base, credentials, warnings)
-    warnings += [*property_warnings(properties), *variable_warnings(options.pairs("cmdenv"))]
+    given, variables = given_properties(storage, options, files_base), options.pairs("cmdenv")
+    variables |= {name: _from_environment(name) for name in options.all("secret") if name not in given | variables}
+    credentials = Credentials({name: (given | variables)[name] for name in options.all("secret")})
+    cmdenv = {name: credentials.conceal(name, value) for name, value in variables.items()}
+    properties = concealed_properties(given, credentials)
+    warnings = [*property_warnings(properties), *variable_warnings(options.pairs("cmdenv"))]
+    warnings += [
+        f"The property {name} is a credential, so programs get it but storage does not. Put it in the slice's storage."
+        for name in filter(is_hadoops_credential, given)
+    ]
     warnings += [
         f"-{name} has no effect, because no Java runs in a task." for name in _WITHOUT_EFFECT if name in options
     ]
@@ -116,9 +123,20 @@ def parse(
     if recipe.keys.partitioner == "range":
         sample = places.data_url(properties.get(SAMPLE_PROPERTY, "_partition.lst"))
         recipe = with_boundaries(storage, recipe, sample)
-    request = Request(recipe, inputs, output, name, files, dict(properties), tuple(warnings), dict(credentials))
+    for_engine = {key: value for key, value in properties.items() if not is_hadoops_credential(key)}
+    request = Request(recipe, inputs, output, name, files, for_engine, tuple(warnings), dict(credentials))
     _refuse_unstorable(request)
     return with_functions(storage, request, functions or {}, files_base)
+
+
+def _from_environment(name: str) -> str:
+    if name not in os.environ:
+        # It is not quoted, since it may be the credential itself.
+        raise UsageError(
+            "--secret takes a name: that of a -cmdenv variable, of a -D property, or of a variable in this "
+            "environment. One of those given is none of these."
+        )
+    return os.environ[name]
 
 
 def _refuse_unstorable(request: Request) -> None:
@@ -134,7 +152,10 @@ def _refuse_unsupported(options: Options, properties: Properties, stages: Stages
     """Name all that is not supported at once, so that moving a job takes one look and not a run for each."""
     named = {"-inputreader": options.one("inputreader")} | {name: properties.get(name) for name in _JAVA_PROPERTIES}
     problems = [
-        f"{classes.refusal(place, value.partition(',')[0])} Remove it." for place, value in named.items() if value
+        f"{classes.refusal(place, value.partition(',')[0])} Leaving it out would change the job's result, so do its "
+        "work in the job's own programs, or in a step before this one."
+        for place, value in named.items()
+        if value
     ]
     for step in (
         lambda: input_format(LOCAL, stages.input_format()),
@@ -153,11 +174,11 @@ def _refuse_unsupported(options: Options, properties: Properties, stages: Stages
 
 
 def _refuse_credentials_for_formats(recipe: Recipe) -> None:
-    """Traces and the pages open a format long after its job, with the options in the manifest."""
+    """Traces and the pages open a format long after its job's credentials have been removed."""
     for option, value in (*recipe.input_format.options.items(), *recipe.output_format.options.items()):
         if any(placeholder(name) in value for name in recipe.credentials):
             raise UsageError(
-                f"The format's option {option} looks like a credential, and would be published with the output. "
+                f"The format's option {option} looks like a credential, and would be kept in the ledger. "
                 "Have the format read it from a file."
             )
 

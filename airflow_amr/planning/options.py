@@ -12,6 +12,7 @@ _ONE_VALUE = (
     *("output", "mapper", "combiner", "reducer", "inputformat", "outputformat", "partitioner", "numReduceTasks"),
     *("io", "inputreader", "mapdebug", "reducedebug", "additionalconfspec"),
     *("D", "conf", "fs", "dfs", "jt", "files", "archives", "libjars", "tokenCacheFile"),
+    "secret",
 )
 # A shell's glob gives these several values.
 _MANY_VALUES = ("input", "file", "cacheFile", "cacheArchive", "cmdenv", "jobconf")
@@ -75,7 +76,7 @@ def _unexpected(word: str, after: str) -> str:
     if word.startswith(("-", "\N{EN DASH}", "\N{EM DASH}")):
         name = word.partition("=")[0]
         close = difflib.get_close_matches(name[1:], _NAMES, 1)
-        advice = f"Did you mean -{close[0]}?" if close else "Remove it."
+        advice = f"Did you mean -{close[0]}?" if close else "Check it against the options in docs/streaming.md."
         return f"{name} is not an option of Hadoop Streaming. {advice}"
     if not after:
         shown = concealed(word)

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import PLACEHOLDER_START
-from airflow_amr.planning.credentials import Credentials, is_hadoops_credential, refuse_in_url
+from airflow_amr.planning.credentials import Credentials, refuse_in_url
 from airflow_amr.planning.options import Options
 from airflow_amr.planning.property_names import KNOWN_NAMES, OLD_NAMES
 from airflow_amr.storage.filesystems import Storage, resolve
@@ -37,15 +37,13 @@ class Properties(dict[str, str]):
         return text
 
 
-def read_properties(
-    storage: Storage, options: Options, files_base: str, credentials: Credentials, warnings: list[str]
-) -> Properties:
+def given_properties(storage: Storage, options: Options, files_base: str) -> dict[str, str]:
     layers = [_read_conf(storage, resolve(refuse_in_url(path), files_base)) for path in options.all("conf")]
     layers += [options.pairs("D"), options.pairs("jobconf")]
-    given = {OLD_NAMES.get(name.strip(), name.strip()): value for layer in layers for name, value in layer.items()}
-    for name in list(filter(is_hadoops_credential, given)):
-        del given[name]
-        warnings.append(f"The property {name} looks like a credential, so it is not stored and programs do not see it.")
+    return {OLD_NAMES.get(name.strip(), name.strip()): value for layer in layers for name, value in layer.items()}
+
+
+def concealed_properties(given: Mapping[str, str], credentials: Credentials) -> Properties:
     earlier = set(credentials)
     concealed = {name: credentials.conceal(name, value) for name, value in given.items()}
     credentials.update({name: _expanded(credentials[name], given) for name in credentials.keys() - earlier})

@@ -80,6 +80,10 @@ class Context(NamedTuple):
     name: str
     """A header's file, or a side file's name in the working directory."""
     record: Record | None = None
+    url: str = ""
+    """Where a side file came from."""
+    dataset: str = ""
+    """The digest of the published output that a side file belongs to, if it does."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from airflow_amr.model.job import InputFile
+from airflow_amr.model.recipe import Recipe
 from airflow_amr.provenance.answer import File, JobInfo
 from airflow_amr.provenance.published import PublishedJob
 from airflow_amr.storage.datasets import find_dataset, read_dataset
@@ -27,7 +28,7 @@ class Catalog:
     def _at(self, output: str) -> PublishedJob | None:
         dataset = find_dataset(self.storage, output)
         if dataset and not self._by_digest.get(dataset.digest):
-            self._by_digest[dataset.digest] = PublishedJob(self.storage, dataset)
+            self._by_digest[dataset.digest] = PublishedJob(self.storage, dataset, self._recipe)
         return dataset and self._by_digest[dataset.digest]
 
     def holding(self, url: str) -> tuple[PublishedJob, int] | None:
@@ -67,16 +68,25 @@ class Catalog:
             dataset = read_dataset(self.storage, record.metadata_folder) if record.metadata_folder else None
             if dataset and dataset.digest == record.digest:
                 self._by_digest[record.digest] = PublishedJob(
-                    self.storage, dataset, replaced=record.replaced is not None
+                    self.storage, dataset, self._recipe, replaced=record.replaced is not None
                 )
         return self._by_digest.get(record.digest)
 
     def readers(self, dataset: str = "", url: str = "") -> list["DatasetRecord"]:
-        """What was made from a dataset, or from a file that is in none."""
+        """What was made from a dataset, or from a file that is in none, or with a folder above it as a side file."""
         from airflow_amr.ledger import datasets
 
+        real = real_url(url) if url else ""
+        paths = {real[:end] for end in range(1, len(real)) if real[end] == "/"} | (set() if dataset else {url, real})
         with self._ledger().reading() as db:
-            return datasets.made_from(db, dataset) if dataset else datasets.made_from_file(db, {url, real_url(url)})
+            found = [*(datasets.made_from(db, dataset) if dataset else ()), *datasets.made_from_file(db, paths)]
+        return list(dict.fromkeys(found))
+
+    def _recipe(self, job_id: str) -> Recipe:
+        from airflow_amr.ledger import jobs
+
+        with self._ledger().reading() as db:
+            return jobs.get(db, job_id).plan.job.recipe
 
     def summary(self, job_id: str) -> JobInfo:
         """Of a job whose manifest may be gone."""

@@ -26,6 +26,19 @@ def carry(reach: Reach, source: PagedFile, target: PagedFile) -> Reach:
     return Reach(found.possible) if any("max_line_bytes" in each.format.options for each in (source, target)) else found
 
 
+def same_records(numbers: Runs, one: PagedFile, other: PagedFile) -> bool:
+    """Whether two readings of a path, at different times, are known to have found the same at these numbers."""
+    if one.same_content(other):
+        return True
+    if one.numbering[:2] != other.numbering[:2] or numbers.stops[-1] > len(other):
+        return False
+    ids = [[found.ids for found in each.read(numbers)] for each in (one, other)]
+    known = [[page for page in pages if page is not None] for pages in ids]
+    if list(map(len, known)) != list(map(len, ids)):
+        return False
+    return np.array_equal(np.concatenate(known[0]), np.concatenate(known[1]))
+
+
 def _all_ids(file: PagedFile) -> Ints | None:
     """Then a value past them all. None if the file has changed."""
     pages: Iterator[Ints | None] = (found.ids for found in file.read(Runs.between(0, len(file))))

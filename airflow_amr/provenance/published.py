@@ -1,11 +1,13 @@
 """A published job as a trace sees it: its stages' trails, its input files and its parts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from airflow_amr.model.job import InputFile, Split
-from airflow_amr.model.manifest import METADATA_FOLDER, AcceptedAttempt
+from airflow_amr.model.manifest import METADATA_FOLDER, OPTIONS_IN_LEDGER, AcceptedAttempt
+from airflow_amr.model.recipe import Format, Recipe
 from airflow_amr.model.verdict import StageFinding
 from airflow_amr.provenance.files import PagedFile, Section
 from airflow_amr.provenance.saved import Saved
@@ -54,7 +56,7 @@ class TaskStage:
     @cached_property
     def rows(self) -> int:
         manifest = self.job.manifest
-        if manifest.job.shuffles(self.finding.stage):
+        if "partition_start" in self.trail:
             return self.trail["partition_start"][-1]
         part = self.job.part_of.get(self.attempt.task)
         return 0 if part is None else manifest.parts[part].rows
@@ -68,8 +70,11 @@ class Input(NamedTuple):
 
 
 class PublishedJob:
-    def __init__(self, storage: Storage, dataset: Dataset, *, replaced: bool = False) -> None:
-        self.storage = storage
+    def __init__(
+        self, storage: Storage, dataset: Dataset, recipe: Callable[[str], Recipe], *, replaced: bool = False
+    ) -> None:
+        """`recipe` finds a job's in the ledger."""
+        self.storage, self._recipe = storage, recipe
         self.dataset, self.manifest, self.replaced = dataset, dataset.manifest, replaced
         self.name = self.manifest.name
         self.id, self.audited = self.manifest.job.id, self.manifest.policy is not None
@@ -92,9 +97,13 @@ class PublishedJob:
         found = named or [index for index, part in sized.items() if part.modified == file.modified]
         return found[0] if len(found) == 1 else None
 
+    def _format(self, side: Literal["input_format", "output_format"]) -> Format:
+        format: Format = getattr(self.manifest.job.recipe, side)
+        return getattr(self._recipe(self.id), side) if format.options == OPTIONS_IN_LEDGER else format
+
     @cached_property
     def parts(self) -> list[PagedFile]:
-        reader, parts = output_format(self.manifest.job.recipe.output_format).reader, []
+        reader, parts = output_format(self._format("output_format")).reader, []
         for part in self.manifest.parts:
             assert part.pages
             file = InputFile(f"{self.output}/{part.name}", part.blob.size, part.modified, self.dataset.digest)
@@ -110,14 +119,12 @@ class PublishedJob:
         for index, attempt in enumerate(self.manifest.attempts):
             if attempt.split:
                 readers.setdefault(attempt.split.file, {}).setdefault(attempt.split, []).append(index)
-        inputs = []
+        inputs, format = [], self._format("input_format")
         for file in sorted(readers, key=lambda file: file.url):
             splits = sorted(readers[file], key=lambda split: split.start)
             maps = [readers[file][split] for split in splits]
             sections = [_section(split, self.maps[each[0]][0]) for split, each in zip(splits, maps, strict=True)]
-            inputs.append(
-                Input(file, PagedFile(self.storage, file.url, self.manifest.job.recipe.input_format, sections), maps)
-            )
+            inputs.append(Input(file, PagedFile(self.storage, file.url, format, sections), maps))
         return inputs
 
     @cached_property

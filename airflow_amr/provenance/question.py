@@ -66,7 +66,7 @@ class Question:
 
     def _ask_of_readers(self, walk: Walk, url: str, dataset: str) -> None:
         readers = [File(job, "input", number) for job, number in walk.readers(dataset, url)]
-        if not readers and walk.trace.complete:
+        if not (readers or walk.trace.notes):
             raise UsageError(
                 f"No published job of this slice has read {url}. Check the path, and that AMR_HOME is the job's."
             )

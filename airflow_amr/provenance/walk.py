@@ -6,12 +6,13 @@ from contextlib import suppress
 
 from airflow_amr.model.errors import DamagedError
 from airflow_amr.model.job import InputFile
+from airflow_amr.model.manifest import SideInput, folder_of_dataset
 from airflow_amr.model.value import ROLES
 from airflow_amr.provenance.answer import Context, File, Hit, JobInfo, Note, Trace
 from airflow_amr.provenance.catalog import Catalog
 from airflow_amr.provenance.crossing import Crossing, Direction
 from airflow_amr.provenance.files import PagedFile
-from airflow_amr.provenance.links import carry
+from airflow_amr.provenance.links import carry, same_records
 from airflow_amr.provenance.published import PublishedJob
 from airflow_amr.provenance.refiner import DisprovedError, Refiner
 from airflow_amr.provenance.runs import Reach, Runs
@@ -30,6 +31,7 @@ class Walk:
         self._waiting: dict[PublishedJob, dict[int, list[Reach]]] = defaultdict(lambda: defaultdict(list))
         self._hits: dict[Hashable, list[Hit]] = defaultdict(list)
         self._headers: dict[Hashable, list[Hit]] = defaultdict(list)
+        self._reached_by_side_file: set[PublishedJob] = set()
         self.trace = Trace()
 
     def start(self, file: File, reach: Reach) -> None:
@@ -53,12 +55,20 @@ class Walk:
             theirs = reader.inputs[number]
             if not read or read.dataset or (theirs.file.size, theirs.file.modified) == (read.size, read.modified):
                 self.enter(reader, number, self._carried(reach, file.paged, theirs.paged))
+            elif same_records(reach.possible, file.paged, theirs.paged):
+                self.enter(reader, number, reach)
+            else:
+                message = f"Job {reader.name} ({reader.id}) read another version of {file.url}, so it is left out."
+                self.cut_short(Note("changed", message))
 
     def enter(self, job: PublishedJob, input_number: int, reach: Reach) -> None:
         self._waiting[job][input_number].append(reach)
 
     def readers(self, dataset: str, url: str) -> Iterable[tuple[PublishedJob, int]]:
-        """The jobs that a forward trace can enter from this file, each with its own number for it."""
+        """The jobs that a forward trace can enter from this file, each with its own number for it.
+
+        Those that had it as a side file are crossed here.
+        """
         for record in self._catalog.readers(dataset, url):
             job = self._catalog.open(record)
             if not job:
@@ -66,11 +76,24 @@ class Walk:
                 continue
             files = sorted({each.split.file for each in job.manifest.attempts if each.split}, key=lambda file: file.url)
             numbers = [number for number, file in enumerate(files) if self._is_the_file(file, dataset, url)]
-            if numbers and self._may_enter(job):
+            as_side_file = any(_ships(side, dataset, url) for side in job.manifest.side_inputs)
+            if (numbers or as_side_file) and self._may_enter(job):
                 yield from ((job, number) for number in numbers)
-            elif not (numbers or dataset):
+                if as_side_file:
+                    self._through_side_file(job, url)
+            elif not (numbers or as_side_file or dataset):
                 message = f"Job {job.id} read {url} through a link that now leads elsewhere, so it is left out."
                 self.cut_short(Note("changed", message) if self._allow(JobInfo.of(job)) else WITHHELD)
+
+    def _through_side_file(self, job: PublishedJob, url: str) -> None:
+        """What a program does with a side file is not recorded, so any row may depend on any of its lines."""
+        if job not in self._reached_by_side_file:
+            self._reached_by_side_file.add(job)
+            self._describe(job, Crossing(job))
+            message = f"The answer is a superset: any row of {_name(job)} may depend on its side file {url}."
+            self.trace.note(Note("inexact", message))
+            for number, part in enumerate(job.manifest.parts):
+                self._after(File(job, "output", number), Reach(Runs.between(0, part.rows)))
 
     def finish(self) -> Trace:
         while self._waiting:
@@ -117,12 +140,13 @@ class Walk:
         elif maker and maker.audited and (part := maker.part_read_as(read)) is not None:
             self._waiting[maker][part].append(self._carried(reach, file.paged, maker.parts[part]))
         else:
-            self._hits[_identity(file)].append(Hit(file, reach))
+            if list_here:
+                self._hits[_identity(file)].append(Hit(file, reach))
             self.cut_short(
                 Note("unaudited", f"The trace stops at {maker.output}, which is unaudited and so has no provenance.")
                 if maker and not maker.audited
                 else Note(
-                    "gone", f"The trace stops at {read.url}: the output that was there has gone, with its trails."
+                    "gone", f"The trace stops at {read.url}: the output that was there has gone, with its provenance."
                 )
             )
 
@@ -161,16 +185,23 @@ class Walk:
         return job.audited
 
     def _lost_reader(self, job_id: str, digest: str, replaced: bool) -> None:
-        if replaced and (self._one_step or not self._catalog.readers(digest)):
-            return  # nothing that it made is left
         job = self._catalog.summary(job_id)
-        gone = Note("gone", f"Job {job_id} read this too, but what it wrote at {job.output} has gone, with its trails.")
+        if replaced and (self._one_step or not self._catalog.readers(digest)):  # nothing that it made is left
+            message = f"An earlier job read this too, but what it wrote at {job.output} has since been replaced."
+            self.trace.note(Note("replaced", message) if self._allow(job) else WITHHELD)
+            return
+        gone = Note(
+            "gone", f"Job {job_id} read this too, but what it wrote at {job.output} has gone, with its provenance."
+        )
         self.cut_short(gone if self._allow(job) else WITHHELD)
 
     def _describe(self, job: PublishedJob, crossing: Crossing) -> None:
         if (info := JobInfo.of(job)) not in self.trace.jobs:
             self.trace.jobs.append(info)
-            self.trace.side_files += [Context("side file", job.id, name) for name in job.manifest.side_files]
+            origins = {side.link: (side.url, side.dataset) for side in job.manifest.side_inputs}
+            self.trace.side_files += [
+                Context("side file", job.id, name, None, *origins.get(name, ())) for name in job.manifest.side_files
+            ]
         for index in sorted(crossing.headers):
             number, first = job.places[index]
             file = File(job, "input", number)
@@ -192,6 +223,15 @@ def _order(job: PublishedJob) -> tuple[str, int]:
 
 def _name(job: PublishedJob) -> str:
     return f"job {job.manifest.name} ({job.id})"
+
+
+def _ships(side: SideInput, dataset: str, url: str) -> bool:
+    """Whether a side file is this file, or a folder that holds it."""
+    path = real_url(url)
+    if not side.dataset:
+        return f"{path}/".startswith(f"{side.url}/")
+    part = side.url.removeprefix(folder_of_dataset(side.url))  # by name, since a dataset may have been moved
+    return side.dataset == dataset and path.endswith(part)
 
 
 def _identity(file: File) -> Hashable:

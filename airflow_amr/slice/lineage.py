@@ -6,6 +6,7 @@ from sqlalchemy import Connection
 from airflow_amr.ledger import datasets
 from airflow_amr.ledger.datasets import DatasetRecord
 from airflow_amr.ledger.tables import job_inputs, jobs
+from airflow_amr.model.manifest import folder_of_dataset
 from airflow_amr.model.value import Value
 
 
@@ -17,6 +18,8 @@ class Source(Value, omit_defaults=False):
     job: str = ""
     """The job that published the dataset, if this slice ran it."""
     replaced: bool = False
+    side_file: bool = False
+    """It was shipped to the programs, and was not the job's input."""
 
 
 class Step(Value):
@@ -62,13 +65,15 @@ def _steps(db: Connection, condition: sa.ColumnElement[bool]) -> list[Step]:
 
 
 def _sources(db: Connection, job_id: str) -> list[Source]:
-    read = sa.select(job_inputs.c.url, job_inputs.c.dataset).where(job_inputs.c.job_id == job_id)
+    read = sa.select(job_inputs.c.url, job_inputs.c.dataset, job_inputs.c.is_input).where(job_inputs.c.job_id == job_id)
     sources: dict[str, Source] = {}
-    for url, digest in db.execute(read.order_by(job_inputs.c.url)).all():
+    for url, digest, is_input in db.execute(read.order_by(job_inputs.c.is_input.desc(), job_inputs.c.url)).all():
         if not digest:
-            sources[url] = Source(url)
+            sources[url] = Source(url, side_file=not is_input)
         elif digest not in sources:
             made = datasets.get(db, digest)
-            folder = url.rpartition("/")[0]
-            sources[digest] = Source(folder, digest, made.job_id if made else "", bool(made and made.replaced))
+            folder = folder_of_dataset(url)
+            sources[digest] = Source(
+                folder, digest, made.job_id if made else "", bool(made and made.replaced), not is_input
+            )
     return list(sources.values())
