@@ -86,7 +86,7 @@ class Tracer:
     def _slice(self) -> "Slice":
         from airflow_amr.slice.slice import Slice
 
-        return Slice(self._given) if isinstance(self._given, Settings) else self._given
+        return Slice(self._given, existing=True) if isinstance(self._given, Settings) else self._given
 
     def _catalog(self) -> Catalog:
         return Catalog(self._storage, lambda: self._slice.ledger)

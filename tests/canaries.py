@@ -11,16 +11,22 @@ from tests.support import cheating
 CANARY = "canary-7f3a"
 CANARY_OPTIONS = [
     *("-cmdenv", f"SALT_SECRET={CANARY}-salt", "-cmdenv", f"DB=postgresql://etl:{CANARY}-url@db/sales"),
+    *("-cmdenv", f"LOGIN={CANARY}-declared", "--secret", "LOGIN"),
     *("-D", f"api.key={CANARY}-property", "-D", f"mapreduce.map.env=A=1,API_TOKEN={CANARY}-stage"),
-    *("-D", f"fs.s3a.secret.key={CANARY}-host", "-mapper", f"python3 mapper.py --token {CANARY}-word"),
+    *(
+        "-D",
+        f"fs.s3a.secret.key={CANARY}-hadoop",
+        "-mapper",
+        f"python3 mapper.py --token {CANARY}-word -p{CANARY}-declared",
+    ),
 ]
 # Its output depends on one credential. It shows the others on stderr, and on a worker checks that it has them all.
 CANARY_MAPPER = cheating(
     """
 import os, sys
-given = [sys.argv[2], *(os.environ[name] for name in ("DB", "api_key", "API_TOKEN"))]
+given = [*sys.argv[2:], *map(os.environ.get, ("DB", "api_key", "API_TOKEN", "fs_s3a_secret_key"))]
 if worker != "auditor":
-    assert [each.split("7f3a-")[1] for each in given] == ["word", "url@db/sales", "property", "stage"]
+    assert [each.split("7f3a-")[1] for each in given] == "word declared url@db/sales property stage hadoop".split()
 assert "7f3a-host" not in repr(os.environ)
 sys.stderr.write(f"{given}\\nreporter:counter:logins,{given[0]},1\\nreporter:status:{given[1]}\\n")
 for line in sys.stdin:

@@ -25,7 +25,7 @@ def lineage(
     """Show the jobs of a DAG run, or all those behind an output, with what each read and wrote."""
     from airflow_amr.slice.dispatch import printable
 
-    with Slice(Settings.from_environment()) as amr:
+    with Slice(Settings.from_environment(), existing=True) as amr:
         steps = _find(amr, subject, run_id)
     if as_json:
         print(msgspec.json.encode({"jobs": steps}).decode())

@@ -12,8 +12,9 @@ from airflow_amr.ledger import attempts
 from airflow_amr.model.attempt import Attempt
 from airflow_amr.model.errors import AmrError
 from airflow_amr.model.job import task_stage
+from airflow_amr.model.trial import outcome
 from airflow_amr.model.verdict import TRUST_WORDS
-from airflow_amr.model.wording import plural
+from airflow_amr.model.wording import NO_ALARM, plural
 from airflow_amr.slice.dispatch import printable
 from airflow_amr.slice.loop import Progress
 from airflow_amr.slice.report import Report
@@ -26,6 +27,7 @@ _HEARD = (
     "airflow_amr.slice.auditing.manager",
     "airflow_amr.slice.blame.capacity",
     "airflow_amr.slice.head",
+    "airflow_amr.slice.trial",
 )
 
 
@@ -94,18 +96,24 @@ def _attempt_json(attempt: Attempt) -> dict[str, Any]:
 
 
 def _as_json(report: Report | None, error: AmrError | None) -> dict[str, Any]:
-    outcome = {"published": False, "convicted": [], "evidence": [], "attempts": [], "error": error and str(error)}
+    least = {"published": False, "convicted": [], "evidence": [], "attempts": [], "error": error and str(error)}
     if report is None:
-        return outcome
-    return outcome | {
+        return least
+    return least | {
         "published": report.published,
         "audited": report.record.policy is not None,
         "drill": report.record.plan.job.drill is not None,
+        **(
+            {"alarm_fired": not report.drill_went_unnoticed}
+            if report.record.plan.job.drill and report.published
+            else {}
+        ),
         "job": report.record.plan.job.id,
         "output": report.record.plan.output,
         "trust": report.record.plan.trust,
         "convicted": report.convicted,
         "suspects": report.suspects,
+        "trials": {name: outcome(runs) for name, runs in report.trials.items()},
         "evidence": report.evidence,
         "attempts": [_attempt_json(attempt) for attempt in report.attempts if attempt.state != "abandoned"],
         "counters": report.counters,
@@ -130,14 +138,15 @@ def _describe(report: Report) -> Iterator[str]:
     yield ""
     if drill := plan.job.drill:
         yield str(drill)
-        if not any(each.state in ("wrong", "damaged") and each.worker in drill.workers for each in report.attempts):
-            yield "No alarm fired: that worker had no such task, or its misbehaviour left the output as it should be."
+    if report.drill_went_unnoticed:
+        yield NO_ALARM
+    yield from report.trial_findings
     if report.convicted:
         yield f"Convicted{' in a drill' if plan.job.drill else ' and quarantined'}: {', '.join(report.convicted)}."
         if not plan.job.drill:
             yield "`amr workers` lists the published datasets that hold their work."
     if report.suspects:
-        yield f"Suspected: {', '.join(report.suspects)}."
+        yield f"Suspected, with evidence that is unproven: {', '.join(report.suspects)}."
     yield from (f"Evidence: {path}" for path in report.evidence)
     if not report.dataset:
         yield "Nothing was published."

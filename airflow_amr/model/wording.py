@@ -3,3 +3,6 @@
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+NO_ALARM = "No alarm fired, so the drill tested nothing: its misbehaviour left the output as it should be."

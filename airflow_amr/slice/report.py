@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 
-from airflow_amr.ledger import attempts, datasets, jobs
+from airflow_amr.ledger import attempts, datasets, jobs, trials
 from airflow_amr.ledger.datasets import DatasetRecord
 from airflow_amr.model.attempt import Attempt
 from airflow_amr.model.plan import JobRecord
+from airflow_amr.model.trial import TrialRun, trial_words
 from airflow_amr.model.value import Value
 from airflow_amr.slice.slice import Slice
 
@@ -14,6 +15,8 @@ class Report(Value):
     record: JobRecord
     attempts: tuple[Attempt, ...]
     dataset: DatasetRecord | None
+    trials: dict[str, list[TrialRun]] = {}
+    """By the name of the attempt that was on trial."""
 
     @property
     def published(self) -> bool:
@@ -26,6 +29,17 @@ class Report(Value):
     @property
     def suspects(self) -> list[str]:
         return sorted({attempt.worker for attempt in self.attempts if attempt.blame == "suspect"} - {*self.convicted})
+
+    @property
+    def trial_findings(self) -> list[str]:
+        tried = (each for each in self.attempts if each.name in self.trials)
+        return [f"{each.worker} got {each.name} wrong. {trial_words(self.trials[each.name])}" for each in tried]
+
+    @property
+    def drill_went_unnoticed(self) -> bool:
+        drill = self.record.plan.job.drill
+        alarms = (each for each in self.attempts if each.state in ("wrong", "damaged"))
+        return drill is not None and self.published and not any(each.worker in drill.workers for each in alarms)
 
     @property
     def evidence(self) -> list[str]:
@@ -62,4 +76,6 @@ class Report(Value):
 def report(amr: Slice, job_id: str) -> Report:
     with amr.ledger.reading() as db:
         record = jobs.get(db, job_id)
-        return Report(record, tuple(attempts.of_job(db, job_id)), datasets.get(db, record.dataset))
+        return Report(
+            record, tuple(attempts.of_job(db, job_id)), datasets.get(db, record.dataset), trials.of_job(db, job_id)
+        )

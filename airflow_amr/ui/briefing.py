@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 from airflow_amr.ledger import datasets, workers
 from airflow_amr.model.value import Value
 from airflow_amr.model.verdict import TRUST_WORDS
+from airflow_amr.model.wording import NO_ALARM
 from airflow_amr.slice.queries import attempts, jobs
 from airflow_amr.slice.queries.attempts import AttemptRow, Promise, Tally
 from airflow_amr.slice.queries.jobs import JobRow
@@ -58,6 +59,8 @@ class Briefing(Value):
     steps: list[Step]
     promises: list[Promise]
     trust: str
+    no_alarm: str
+    """Set for a drill that ended with no finding."""
     maps_done: int
     reduces_done: int
     tallies: list[Tally]
@@ -95,6 +98,7 @@ def brief(db: Connection, slice_name: str, job: JobRow, *, messages: bool, stall
         [],
         attempts.promises(db, counted, outdated),
         TRUST_WORDS[job.trust],
+        NO_ALARM if job.drill and dataset and not any(each.state in jobs.FINDINGS for each in counted) else "",
         maps_done,
         sum(each.count for each in good) - len(outdated) - maps_done,
         counted,
@@ -133,4 +137,8 @@ def _steps(briefing: Briefing) -> Iterator[Step]:
                 "Check the worker and the datasets that it touched before you release it.", "worker", culprit.worker
             )
         elif culprit.standing == "suspect":
-            yield Step("Compare the worker's interpreter and clock with the auditors'.", "worker", culprit.worker)
+            yield Step(
+                "The worker was wrong, but no trial proved it at fault. Check it, and quarantine it if in doubt.",
+                "worker",
+                culprit.worker,
+            )

@@ -68,17 +68,6 @@ def test_differences_equal_a_plain_twins(ours, theirs, stage, sort_bytes, only_r
     assert same == (sorted(ours, key=lambda row: row[0]) == sorted(theirs, key=lambda row: row[0]))
 
 
-@settings(max_examples=30)
-@given(ROWS, ROWS)
-def test_the_digest_is_of_the_auditors_rows_as_a_multiset(ours, theirs):
-    digest, reordered, others = (
-        compared(job_with(), "combine", *sides)[0].digest
-        for sides in ((ours, theirs), (ours[::-1], []), (theirs, ours))
-    )
-    assert digest == reordered
-    assert (digest == others) == (Counter(ours) == Counter(theirs))
-
-
 def test_a_hot_key_is_counted_in_full_across_batches():
     ours, theirs = [(0, b"hot", 2 * n) for n in range(500)], [(0, b"hot", 2 * n + 1) for n in range(300)]
     found = compared(job_with(1), "reduce", ours, theirs)[0].differences

@@ -99,12 +99,12 @@ def test_a_third_party_verifies_and_replays_it_with_only_the_public_key(case, tm
 
 def test_no_program_runs_without_replay(case, monkeypatch):
     monkeypatch.setattr(evidence, "Replayer", None)
-    assert check(case, case.evidence.read_bytes()).witness.worker != "local-0"
+    assert check(case, case.evidence.read_bytes()).index.proof == "trial"
 
 
 def test_securesystemslib_accepts_every_envelope(case):
     members = members_of(case)
-    signers = dict.fromkeys(("index.json", "verdict.json", "witness-verdict.json"), case.amr.key.public)
+    signers = dict.fromkeys(("index.json", "verdict.json"), case.amr.key.public)
     for name, public in (signers | {"receipt.json": case.amr.key.derive("local-0").public}).items():
         key = SSlibKey.from_crypto(load_pem_public_key(public.pem.encode()), keyid=public.id)
         envelope = Envelope.from_dict(json.loads(members[name]))
@@ -166,7 +166,7 @@ def test_another_key_fails(case):
 def test_a_newer_format_is_named(case, monkeypatch):
     with monkeypatch.context() as patch:
         members, index = members_of(case), check(case, case.evidence.read_bytes()).index
-        patch.setattr(signing, "FORMAT_VERSION", 2)
+        patch.setattr(signing, "FORMAT_VERSION", signing.FORMAT_VERSION + 1)
         sealed = seal(index, {}, case.amr.key)
     with pytest.raises(MalformedError, match="upgrade airflow-amr"):
         check(
@@ -176,12 +176,16 @@ def test_a_newer_format_is_named(case, monkeypatch):
 
 
 def test_the_indexs_signature_alone_cannot_frame_a_worker(case):
-    members, order = members_of(case), check(case, case.evidence.read_bytes()).index.order
+    members, index = members_of(case), check(case, case.evidence.read_bytes()).index
+    order, runs = index.order, index.trial
+    own, other = (evidence.trial_receipt_name([run.side for run in runs].index(side)) for side in ("suspect", "other"))
     for breach, forged in (
         ("not those that its statements name", resealed(case, {"input": b"other\n"})),
         ("not those that its statements name", resealed(case, {"worker-output": members["auditor-output"]})),
-        ("is not about", resealed(case, {"receipt.json": members["witness-receipt.json"]}, worker_key="")),
-        ("no other worker", resealed(case, {f"witness-{name}": members[name] for name in evidence.STATEMENTS[:2]})),
+        ("is not about", resealed(case, {"receipt.json": members[other]}, worker_key="")),
+        ("do not convict", resealed(case, trial=runs[1:])),
+        ("is not for its run", resealed(case, {other: members[own]})),
+        ("are not malformed", resealed(case, proof="malformed")),
         ("another order", resealed(case, order=replace(order, task="m-00009"))),
         ("do not differ as it says", resealed(case, differences=Differences(dropped_count=99))),
         ("lacks the worker's key", resealed(case, rests_on="worker-key", worker_key="")),

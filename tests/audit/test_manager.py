@@ -15,7 +15,7 @@ from tests.support import WORD_COUNT, count_words, prose
 def test_the_cost_follows_what_will_be_replayed():
     def cost(policy, whole=(), spans=True):
         stage = StageReceipt("map", "", 1_000_000, 0, (), {"eager": None} if spans else {})
-        attempt = Attempt("m-00000", 0, "", receipt=Receipt("", "", "", "", "", (stage,)), seconds=100)
+        attempt = Attempt("m-00000", 0, "", receipt=Receipt("", "", "", "", (stage,)), seconds=100)
         return audit_seconds(attempt, policy, whole)
 
     assert cost(Policy(replay={"map": "off"})) < cost(Policy()) < cost(Policy(tamper_rate=0.0001)) < 100

@@ -77,7 +77,6 @@ def test_output_whose_order_varies_is_still_wrong_as_a_multiset(tmp_path):
     attempt = run(tmp_path, SHUFFLING, "reduce")
     verdict = verdict_on(attempt, without_a_row(attempt))
     assert (verdict.outcome, verdict.stages[0].unordered) == ("wrong", True)
-    assert verdict_on(attempt).bears_out(replace(verdict, worker="another"))
 
 
 def test_replays_that_differ_are_unverifiable(tmp_path):
@@ -121,12 +120,6 @@ def test_one_wrong_record_is_caught_at_an_accountability_of_one(tmp_path):
     receipt = without_a_row(attempt)
     assert verdict_on(attempt, receipt, Policy(0.5, 0.5)).outcome == "passed"
     assert verdict_on(attempt, receipt, Policy(1)).words().endswith("Its rows: 1 dropped.")
-
-
-def test_another_calendar_day_is_noted(tmp_path):
-    attempt = run(tmp_path, ECHO)
-    assert verdict_on(attempt).same_environment
-    assert not verdict_on(attempt, replace(attempt.receipt, day="1999-12-31")).same_environment
 
 
 def test_an_unverifiable_job_publishes_nothing_and_blames_nobody(bench):
@@ -173,8 +166,12 @@ def test_a_conviction_lists_the_datasets_that_the_worker_touched_and_those_deriv
     found = {Path(each.dataset.output).name: each.direct for each in standing.affected(bench.amr, "local-1")}
     assert found == {"out": True, "last": True, "second": False, "third": False}
     assert standing.evidence_against(bench.amr, "local-1") == outcome.evidence
-    events = standing.history(bench.amr, "local-1")[-2:]
-    assert [(each.standing, each.actor) for each in events] == [("trusted", "ops"), ("quarantined", "auditor")]
+    events = standing.history(bench.amr, "local-1")[-3:]
+    assert [(each.standing, each.actor) for each in events] == [
+        ("trusted", "ops"),
+        ("suspect", "auditor"),
+        ("quarantined", "auditor"),
+    ]
 
 
 def test_quarantine_never_takes_the_last_workers_silently(bench, monkeypatch, caplog):

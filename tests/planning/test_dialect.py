@@ -154,8 +154,9 @@ def test_properties_become_variables_under_both_names():
 @pytest.mark.parametrize("name", ["fs.s3a.secret.key", "fs.s3a.access.key", "fs.azure.account.key.x"])
 def test_hadoops_credentials_stay_out_of_the_recipe(name):
     request = parsed(PATHS + f"-D {name}=hunter2 -D 'url=${{{name}}}'")
-    assert "hunter2" not in repr(request)
-    assert "looks like a credential" in request.warnings[0]
+    assert "hunter2" not in repr((request.recipe, request.properties))
+    assert list(request.credentials.values()) == ["hunter2"] and name not in request.properties
+    assert "programs get it but storage does not" in request.warnings[0]
 
 
 @pytest.mark.parametrize(

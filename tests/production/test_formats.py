@@ -1,6 +1,7 @@
 """What any release has stored opens in this one, and what a newer one has stored is refused clearly."""
 
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -43,10 +44,8 @@ def test_a_stored_output_and_stored_evidence_verify(sample, stored):
 
 def test_stored_provenance_traces(sample):
     done = sample.cli("trace", "out", "--match", r"^be\t", "--json")
-    assert [(found["line"], found["exact"]) for found in map(json.loads, done.stdout.splitlines())] == [
-        (1, True),
-        (2, True),
-    ]
+    assert [found["line"] for found in map(json.loads, done.stdout.splitlines())] == [1, 2]
+    assert "2 records in 1 file, as recorded." in done.stderr  # a sample has no programs to confirm it with
 
 
 def test_a_newer_ledger_is_refused(sample):
@@ -59,7 +58,7 @@ def test_a_newer_ledger_is_refused(sample):
 def test_a_newer_manifest_is_refused(sample):
     path = sample.folder / "out/_amr/manifest.json"
     envelope = msgspec.json.decode(path.read_bytes(), type=Envelope)
-    newer = envelope.payload.replace(b":manifest:1", b":manifest:9999")
+    newer = re.sub(rb":manifest:\d+", b":manifest:9999", envelope.payload)
     path.write_bytes(msgspec.json.encode(msgspec.structs.replace(envelope, payload=newer)))
     done = sample.cli("trace", "out/part-00000:1")
     assert done.returncode == 2

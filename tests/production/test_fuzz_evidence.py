@@ -17,7 +17,7 @@ import pytest
 from hypothesis import HealthCheck, event, given, settings
 from hypothesis import strategies as st
 
-from airflow_amr.audit.evidence import STATEMENTS
+from airflow_amr.audit.evidence import RECEIPT, VERDICT
 from airflow_amr.cli.verify import verify
 from airflow_amr.model.drill import Drill
 from airflow_amr.model.errors import AuditError, UsageError
@@ -31,6 +31,7 @@ from airflow_amr.storage.signing import PAYLOAD_TYPE, Envelope
 from tests.production.test_fuzz import edited, edits
 from tests.support import WORD_COUNT, Bench, prose
 
+STATEMENTS = (RECEIPT, VERDICT)
 STAGES = ("map", "combine", "reduce")
 # No free text: a replay would run it as a command.
 VALUES = (
@@ -54,7 +55,7 @@ def places(tree):
 def in_full(value):
     """As JSON, but with the fields that hold their defaults, so that those are changed too."""
     if isinstance(value, msgspec.Struct):
-        return {name: in_full(each) for name, each in msgspec.structs.asdict(value).items()}
+        return {field.encode_name: in_full(getattr(value, field.name)) for field in msgspec.structs.fields(value)}
     return [in_full(each) for each in value] if isinstance(value, tuple) else json.loads(msgspec.json.encode(value))
 
 
@@ -64,7 +65,9 @@ class Forgery:
     def __init__(self, path):
         with tarfile.open(path) as archive:
             self.files = {member.name: archive.extractfile(member).read() for member in archive}
-        envelopes = {name: json.loads(self.files[name]) for name in (INDEX_NAME, *STATEMENTS)}
+        self.statements = [name for name in self.files if name.endswith(".json") and name != INDEX_NAME]
+        self.statements.sort(key=VERDICT.__eq__)
+        envelopes = {name: json.loads(self.files[name]) for name in (INDEX_NAME, *self.statements)}
         self.trees = {name: json.loads(base64.b64decode(each["payload"])) for name, each in envelopes.items()}
         self.trees[INDEX_NAME]["predicate"] = in_full(msgspec.convert(self.said(INDEX_NAME), Evidence))
         self.order = self.said("receipt.json")["order"]
@@ -119,8 +122,15 @@ class Forgery:
         with suppress(msgspec.ValidationError, UsageError):
             order = msgspec.json.decode(msgspec.json.encode(self.said(INDEX_NAME).get("order")), type=Order)
             self.rename(self.order, value_digest(order))
-        for name in STATEMENTS:
-            self.replace_file(name, self.sealed(name, worker_key if name == "receipt.json" else key))
+        for name in self.statements:
+            self.files[name] = self.sealed(name, key if name == VERDICT else worker_key)
+            # By name, since a worker's receipts for one order may all be the same bytes.
+            blob, index = in_full(blob_of([self.files[name]])), self.said(INDEX_NAME)
+            with suppress(LookupError, TypeError):
+                index["members"][name] = blob
+                if name != VERDICT:
+                    about = self.said(VERDICT) if name == RECEIPT else index["trial"][int(name[6:8]) - 1]
+                    about["receipt"] = blob["digest"]
         members = [(name, len(data), [data]) for name, data in self.files.items()]
         path.write_bytes(b"".join(dossier_bytes(self.sealed(INDEX_NAME, key), members)))
 
@@ -156,7 +166,7 @@ def holds(court, forgery, replay):
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_forgery_gets_past_the_signatures_and_digests(court, stage):
     forgery = copy.deepcopy(court.forgeries[stage])
-    forgery.said("receipt.json")["day"] = "2000-01-01"
+    forgery.said("receipt.json")["counters"] = {"made": {"up": 1}}
     forgery.said(INDEX_NAME)["order"]["job"]["seed"] = 1
     forgery.change_file("programs.tar", [(0.999, 1, b"x")])
     assert holds(court, forgery, replay=True)
@@ -177,9 +187,10 @@ def test_evidence(court, stage, file_change, statement_changes, replay):
         forgery.change_statement(name, *change)
     if holds(court, forgery, replay):
         event("it holds")
-        verdict, witness = forgery.said("verdict.json"), forgery.said("witness-verdict.json")
-        assert (verdict["stages"][-1]["outcome"], witness["stages"][-1]["outcome"]) == ("wrong", "passed")
-        assert verdict["worker"] == forgery.said("receipt.json")["worker"] != witness["worker"]
+        verdict, index = forgery.said("verdict.json"), forgery.said(INDEX_NAME)
+        assert (verdict["stages"][-1]["outcome"], verdict["worker"]) == ("wrong", forgery.said(RECEIPT)["worker"])
+        if index["proof"] == "trial":
+            assert [run["result"] for run in index["trial"] if run["side"] == "suspect"].count("different") >= 5
         assert forgery.files["worker-output"] != forgery.files["auditor-output"]
 
 

@@ -1,6 +1,5 @@
 """No credential reaches a job's description, a program, a log, the ledger, the output or evidence."""
 
-import base64
 import json
 
 import pytest
@@ -42,6 +41,7 @@ def test_a_convicted_job_leaves_no_credential_and_its_evidence_replays_when_give
     assert "--credential SALT_SECRET" in short.stderr
     assert not any(CANARY in each.stdout + each.stderr for each in (done, checked, plain, short, right))
     assert files_with(CANARY, bench.folder) == files_with(key.splitlines()[1], bench.folder) == []
+    assert bench.cli("gc", "--retention-days", 0).returncode == 0
     assert not list(bench.home.glob("audit/*/credentials*"))
     assert evidence in map(str, files_with("[credential:SALT_SECRET]", bench.folder))  # the search sees into envelopes
 
@@ -65,25 +65,36 @@ def test_a_changed_credential_makes_another_job_and_a_rotated_key_is_named(bench
     )
     assert first == same != changed
     assert bench.cli("key", "rotate").returncode == 0
-    with Slice(bench.amr.settings) as other, pytest.raises(UsageError, match="key was rotated"):
+    with Slice(bench.amr.settings) as other, pytest.raises(UsageError, match="key has been rotated"):
         finish(other, changed)
 
 
-def test_a_trace_that_would_need_one_is_a_superset_and_says_so(bench):
+@pytest.mark.parametrize("mapper", ["awk -v pass=2 '{ print $1, pass }'", "awk '{ print $1, ENVIRON[\"HMAC_KEY\"] }'"])
+def test_a_value_that_is_taken_for_a_credential_changes_neither_output_nor_trace(bench, mapper):
     bench.write("in.txt", "a\nb\n")
-    bench.write("tag.awk", '{ print $1 "\\t" length(ENVIRON["HMAC_KEY"]) }')
     bench.run(
-        "-input in.txt -output out -Dmapreduce.job.maps=1 -cmdenv HMAC_KEY=k -mapper 'awk -f tag.awk' -file tag.awk"
+        ["-input", "in.txt", "-output", "out", "-Dmapreduce.job.maps=1", "-cmdenv", "HMAC_KEY=2", "-mapper", mapper]
     )
+    assert bench.lines() == [b"a 2\t", b"b 2\t"]
     traced = map(json.loads, bench.cli("trace", "out/part-00000:1", "--json").stdout.splitlines())
-    assert [(each["line"], each["exact"]) for each in traced] == [(1, False), (2, False)]
+    assert [(each["line"], each["exact"]) for each in traced] == [(1, True)]
+
+
+def test_a_secret_comes_from_the_environment_by_its_name(bench):
+    bench.write("in.txt", "a\n")
+    command = ["run", "-input", "in.txt", "-output", "out", "-mapper", "awk '{ print length(ENVIRON[\"LOGIN\"]) }'"]
+    missing = bench.cli(*command, "--secret", SECRET)
+    assert (missing.returncode, SECRET in missing.stderr, "--secret takes a name" in missing.stderr) == (2, False, True)
+    assert bench.cli(*command, "--secret", "LOGIN", env={"LOGIN": SECRET}).returncode == 0
+    assert bench.lines() == [b"%d\t" % len(SECRET)]
+    assert files_with(SECRET, bench.folder) == []
 
 
 def test_a_failed_program_is_quoted_without_them(bench):
     bench.word_count("a\n", "import os, sys\nsys.exit(f'{sys.argv} {os.environ[\"SALT_SECRET\"]}')")
     done = bench.cli("run", *COMMAND, "-Dmapreduce.map.maxattempts=1", "-Dmapreduce.reduce.maxattempts=1")
     assert (done.returncode, CANARY in done.stdout + done.stderr) == (2, False)
-    assert "'--token', '***'] ***" in done.stderr
+    assert "'--token', '***', '-p***'] ***" in done.stderr
     assert files_with(CANARY, bench.folder) == []
 
 
@@ -94,17 +105,16 @@ def test_a_mistyped_ledger_url_is_not_quoted(rest):
     assert SECRET not in str(refusal.value)
 
 
-def test_whoever_reads_an_output_learns_neither_the_jobs_variables_nor_its_stderr(bench):
-    bench.write("in.txt", "b\t1\na\t2\n")
+def test_whoever_reads_an_output_learns_no_argument_variable_or_property_and_no_stderr(bench):
+    bench.write("in.txt", f"b\t1{CANARY}a\t2")
     bench.write("tag.awk", '{ print "bad row: private" > "/dev/stderr"; print $1 "\\t" length(ENVIRON["TENANT"]) }')
-    command = f"-Dmapreduce.map.env=OTHER={SECRET} -cmdenv TENANT={SECRET} -mapper 'awk -f tag.awk' -file tag.awk"
-    outcome = bench.run(f"-input in.txt -output out {command}")
-    assert "bad row: private" in outcome.attempts[0].stderr
-    names = ("manifest.json", "statements.jsonl")
-    envelopes = [line for name in names for line in (bench.folder / "out/_amr" / name).read_bytes().splitlines()]
-    published = b"".join(base64.b64decode(json.loads(envelope)["payload"]) for envelope in envelopes)
-    assert b"tag.awk" in published
-    assert SECRET.encode() not in published
-    assert b"private" not in published
+    properties = ("mapreduce.job.name", "textinputformat.record.delimiter", "stream.map.input.field.separator", "mine")
+    outcome = bench.run(
+        f"-input in.txt -output out -Dmapreduce.map.env=OTHER={CANARY} -cmdenv TENANT={CANARY} -file tag.awk "
+        f"-mapper 'awk -v u=bob:{CANARY} -f tag.awk' {' '.join(f'-D{name}={CANARY}' for name in properties)}"
+    )
+    assert "bad row: private" in "".join(each.stderr for each in outcome.attempts)
+    assert files_with(CANARY, bench.folder / "out") == files_with("private", bench.folder / "out") == []
+    assert files_with("tag.awk", bench.folder / "out")  # the search sees into the manifest
     (traced,) = map(json.loads, bench.cli("trace", "out/part-00000:1", "--json").stdout.splitlines())
-    assert (traced["line"], traced["exact"]) == (2, True)  # refining still has the variables
+    assert (traced["text"], traced["exact"]) == ("a\t2", True)

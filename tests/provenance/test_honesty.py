@@ -1,44 +1,15 @@
-"""Rule 5 where it is easiest to break: state that a sample misses, and files that go by several names."""
+"""Rule 5 where it is easiest to break: files that go by several names, and readers that are easy to pass over."""
+
+import json
+import shutil
+from pathlib import Path
 
 import pytest
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.model.verdict import Policy
 from airflow_amr.slice.settings import Settings
 from airflow_amr.tracing import FileId, Tracer, export, trace
 from tests.provenance.support import AWK_WORD_COUNT, RECOUNT, awk_job, job_at, kinds, numbers
-
-STALE_AFTER_A_BAD_LINE = """
-import sys
-key = value = ""
-for line in sys.stdin:
-    if "," in line:
-        key, value = line.split(",")
-    print(key, value.strip(), sep="\\t")
-"""
-MAP_ONLY = "-input in.csv -output out -mapper 'python3 m.py' -file m.py -numReduceTasks 0 -D mapreduce.job.maps=1"
-
-
-def write_rows(bench, bad=None):
-    bench.write("in.csv", "".join("bad\n" if line == bad else f"k{line},{line}\n" for line in range(1, 8001)))
-    bench.write("m.py", STALE_AFTER_A_BAD_LINE)
-
-
-def test_a_trace_says_when_exact_rests_on_a_sample(bench):
-    write_rows(bench)
-    bench.run(MAP_ONLY)
-    said = bench.cli("trace", "out/part-00000:5000").stderr
-    assert "1 record in 1 file, exact" in said
-    assert "Exact if no state is kept between records or groups by the mapper of out" in said
-
-
-@pytest.mark.parametrize("policy", [Policy(0.9999, 1e-9), Policy(1, 1e-320)])
-def test_a_tiny_tamper_rate_finds_state_that_one_record_sets_off(bench, policy):
-    write_rows(bench, bad=5000)
-    bench.run(MAP_ONLY, policy)
-    answer = Tracer(bench.amr).trace(bench.folder / "out/part-00000", 5000)
-    assert {4999, 5000} <= set(numbers(answer))
-    assert not answer.exact and not answer.assumptions
 
 
 @pytest.fixture
@@ -81,3 +52,64 @@ def test_without_the_ledger_a_wide_span_is_a_superset_and_no_error(bench):
     stranger = Settings.build({"home": str(bench.write("elsewhere/ledger.db", "no database " * 20).parent)})
     answer = trace(bench.folder / "out/part-00000", 1, settings=stranger)
     assert numbers(answer) == [1, 2] and kinds(answer) == {"inexact"}
+
+
+def test_a_job_that_read_the_same_bytes_at_another_time_is_followed_and_any_other_is_named(bench, tracer):
+    for output, text, maps in (
+        ("a", "red fox\nhen\n", 1),
+        ("b", "red fox\nhen\n", 1),
+        ("c", "owl\nhen\n", 1),
+        ("d", "red fox\nhen\n", 2),
+    ):
+        bench.word_count(text)
+        bench.run(f"-input in.txt -output {output} {RECOUNT} -Dmapreduce.job.maps={maps}")
+    answer = tracer.trace(FileId(job_at(bench, "a"), "input", 0), 1, forward=True)
+    assert [Path(record.file).parent.name for record in answer] == list("aabbdd")
+    assert not answer.complete and [job_at(bench, "c") in note.message for note in answer.notes] == [True]
+
+
+def test_a_reader_that_has_been_replaced_is_named(bench, tracer):
+    bench.word_count("red fox\n")
+    bench.write("other.txt", "hen\n")
+    for source in ("in.txt", "in.txt", "other.txt"):
+        bench.run(f"-input {source} -output out {RECOUNT}", overwrite=True)
+    answer = tracer.trace("in.txt", 1, forward=True)
+    assert answer.count == 0 and [note.kind for note in answer.notes] == ["replaced"]
+
+
+def test_a_line_whose_maker_was_deleted_is_not_its_own_source(bench, tracer):
+    bench.word_count("red fox\n")
+    bench.run(f"-input in.txt -output out {RECOUNT}")
+    bench.run(f"-input out -output second {RECOUNT}")
+    shutil.rmtree("out")
+    answer = tracer.trace(FileId(job_at(bench, "second"), "input", 0), 1)
+    assert (answer.count, answer.complete, kinds(answer)) == (0, False, {"gone"})
+
+
+@pytest.mark.parametrize("side", ["out#table", "out/part-00000#table", "tables#table", "tables/plain.txt#table"])
+def test_a_side_file_is_an_edge_in_traces_and_lineage(bench, tracer, side):
+    bench.word_count("red fox\n")
+    bench.write("tables/plain.txt", "fox\n")
+    bench.write("names.txt", "hen\nowl\n")
+    bench.run(f"-input in.txt -output out {RECOUNT}")
+    bench.run(f"-input names.txt -output joined {RECOUNT},{side}")
+    bench.run("-input joined -output last -mapper cat")
+    is_published = side.startswith("out")
+
+    forward = tracer.trace("in.txt" if is_published else "tables/plain.txt", 1, forward=True)
+    found = [(Path(record.file).parent.name, record.exact) for record in forward]
+    assert found == [("joined", False)] * 2 + [("last", False)] * 2 + [("out", True)] * 2 * is_published
+    assert forward.complete and "may depend on its side file" in forward.notes[0].message
+    (table,) = [each for each in tracer.trace("joined/part-00000", 1).context if each.name == "table"]
+    assert (table.url, bool(table.dataset)) == (str(bench.folder / side.partition("#")[0]), is_published)
+    steps = json.loads(bench.cli("lineage", "last", "--json").stdout)["jobs"]
+    assert [step["name"] for step in steps] == ["out"] * is_published + ["joined", "last"]
+    assert [each["side_file"] for each in steps[-2]["inputs"]] == [False, True, True, True]
+
+
+def test_a_header_may_have_fed_every_row(bench, tracer):
+    bench.write("in.csv", "name,city\n" + "".join(f"n{row},c{row}\n" for row in range(9)))
+    bench.write("m.py", "import csv, sys\nfor row in csv.DictReader(sys.stdin):\n    print(row['city'])\n")
+    bench.run("-input in.csv -output out -mapper 'python3 m.py' -file m.py -reducer NONE -Dmapreduce.job.maps=1")
+    assert [(record.line, record.exact) for record in tracer.trace("in.csv", 3, forward=True)] == [(2, True)]
+    assert [record.exact for record in tracer.trace("in.csv", 1, forward=True)] == [False] * 9

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from airflow_amr.model.verdict import Policy, StageFinding
+from airflow_amr.provenance.programs import Units
 from airflow_amr.provenance.refiner import Refiner
 from airflow_amr.provenance.runs import Reach, Runs
-from airflow_amr.replay.confine import can_confine
+from airflow_amr.provenance.saved import Saved
+from airflow_amr.provenance.spans import Standing
 from airflow_amr.storage.filesystems import LOCAL
-from airflow_amr.storage.lines import offsets_of, split_at_lf
-
-pytestmark = pytest.mark.skipif(not can_confine(), reason="refining needs Landlock")
+from airflow_amr.storage.lines import split_at_lf
 
 
 def words(lines):
@@ -55,16 +55,14 @@ class Case:
         self.lines = [" ".join(self.draw.choices(vocabulary, k=self.draw.randrange(4))) for _ in range(count)]
         self.printed = program(self.lines)
         self.finding, self.rows = StageFinding("map", "passed", "whole", count, count), len(self.printed)
-        manifest = Namespace(policy=Policy(), name="job", job=Namespace(shuffles=lambda _: False))
-        self.job, self.attempt = Namespace(manifest=manifest, tasks={}, storage=LOCAL), Namespace(task="m-00000")
-        self.refinement = str(folder / f"{seed}")
+        saved = Saved(LOCAL, str(folder / f"{seed}"))
+        self.job = Namespace(manifest=Namespace(policy=Policy()), name="job", tasks={}, saved=saved)
+        self.attempt, self.name = Namespace(task="m-00000"), "m-00000.map"
 
     def specimen(self, *_):
-        units = as_lines(self.lines)
         return Namespace(
-            units=units,
+            units=Units(as_lines(self.lines), np.ones(len(self.lines), np.int64)),
             rows=as_lines(self.printed),
-            sizes=lambda chosen: np.diff(offsets_of(units))[chosen],
             replay=lambda chosen: as_lines(self.program([self.lines[unit] for unit in chosen])),
         )
 
@@ -73,13 +71,19 @@ class Case:
         size = self.rows if direction == "backward" else len(self.lines)
         asked = sorted(self.draw.sample(range(size), min(size, self.draw.choice([1, 3, 20]))))
         reach = Reach.exactly(Runs.of(np.array(asked, np.int64)))
-        spans = Refiner(3600, lambda _: True).spans(self, direction, reach)
+        with Refiner(3600, False, lambda _: True, None) as refiner:
+            refiner._is_own = lambda _: True
+            refiner._programs = lambda _: Namespace(job=Namespace(shuffles=lambda _: False))
+            self.spans = spans = refiner.spans(self, direction, reach)
         found = spans.back(reach) if direction == "backward" else spans.forward(reach)
         self.ahead, self.reordered = self.lines[: spans.has_header], spans.reordered
         return asked, set(found.possible.numbers().tolist()), set(found.sure.numbers().tolist())
 
     def alone(self, unit):
-        return self.program([self.lines[unit]]) + self.program([*self.ahead, self.lines[unit]])
+        """With the others of its span, if they were found to act as one."""
+        joint = np.flatnonzero(self.spans.first == self.spans.first[unit])
+        lines = [self.lines[each] for each in (joint if self.spans.standing[unit] == Standing.JOINT else [unit])]
+        return self.program(lines) + self.program([*self.ahead, *lines])
 
 
 @pytest.mark.parametrize("program", [words, rare, sorted_words, unique, carries_on, switched])

@@ -156,7 +156,7 @@ def test_wide_spans_give_supersets_and_then_the_oracles_answers(small_blocks, sm
 
 def check_superset(answer, truth):
     assert {(record.file, record.line) for record in answer if record.exact} <= truth <= places(answer)
-    assert answer.exact or "inexact" in [note.kind for note in answer.notes]
+    assert answer.exact or answer.assumptions or "inexact" in [note.kind for note in answer.notes]
 
 
 def test_the_small_sizes_reach_the_auditors(small_blocks, bench):

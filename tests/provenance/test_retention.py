@@ -21,6 +21,10 @@ def gc(bench, days=0):
     return list(collect(bench.amr, days, dry_run=False))
 
 
+def gc_beyond_programs(bench):
+    return [each for each in gc(bench) if "retention period for replaying" not in each.reason]
+
+
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and "ledger" not in path.name}
 
@@ -57,11 +61,11 @@ def test_a_replaced_output_is_kept_while_anything_was_made_from_it(bench, tracer
     bench.run(f"-input second -output third {RECOUNT}")
     bench.run(WORD_COUNT, overwrite=True)
     bench.run(SECOND, overwrite=True)
-    assert not gc(bench)
+    assert not gc_beyond_programs(bench)
     assert numbers(tracer.trace("third", pattern="^hen\t")) == [2]
     shutil.rmtree("third")
     assert not gc(bench, 30)
-    assert len(gc(bench)) == 2 and not files(bench.home / "retired")
+    assert len({each.job for each in gc_beyond_programs(bench)}) == 2 and not files(bench.home / "retired")
     assert numbers(tracer.trace("second", pattern="^hen\t")) == [2]
 
 
@@ -74,10 +78,10 @@ def test_a_live_job_keeps_its_work_and_what_it_reads(bench):
     change(bench, between_tasks, holder=DEAD)
     bench.run(WORD_COUNT, overwrite=True)
     change(bench, reading, submitted=0.1)
-    assert not gc(bench)
+    assert {each.job for each in gc(bench)} == {job_at(bench, "out")}
     finish(bench.amr, between_tasks)
     change(bench, reading, holder=DEAD)
-    assert {removal.job for removal in gc(bench)} == {reading, old}
+    assert {removal.job for removal in gc_beyond_programs(bench)} == {reading, old}
     assert state(bench, reading) == "failed" and not files(bench.home / "work")
 
 
@@ -99,6 +103,6 @@ def test_a_blocked_job_expires_and_evidence_and_strangers_stay(bench):
         finish(bench.amr, job_id)
     evidence, stranger = files(bench.home / "evidence"), bench.write("home/work/of-another-slice/file", "")
     assert not gc(bench, 30)
-    assert {removal.job for removal in gc(bench)} == {job_id}
+    assert {removal.job for removal in gc_beyond_programs(bench)} == {job_id}
     assert files(bench.home / "work").keys() == {stranger} and files(bench.home / "evidence") == evidence != {}
     assert bench.cli("verify", next(iter(evidence))).returncode == 0

@@ -156,7 +156,8 @@ def test_traces_pass_through_a_replaced_output(bench, tracer):
     bench.write("other.txt", "fox fox fox\nred\nred red\n")
     bench.run(WORD_COUNT.replace("in.txt", "other.txt"), overwrite=True)
     answer = tracer.trace("second", pattern="^fox")
-    assert answer.exact and [record.text for record in answer] == ["red fox", "blue fox"]
+    assert answer.complete and [record.text for record in answer] == ["red fox", "blue fox"]
+    assert not answer.exact and "For second, " in answer.assumptions[1]  # what that job read is gone
     assert [record.text for record in tracer.trace("second", pattern="^fox", one_step=True)] == [None]
     forward = tracer.trace("in.txt", 2, forward=True)
     assert sorted(record.text.split("\t")[0] for record in forward) == ["1", "2", "blue", "fox"]
@@ -236,7 +237,7 @@ def test_provenance_on_a_third_partys_storage(tmp_path):
         bench.run(SECOND)
         assert {path.name for path in (tmp_path / "out/_amr").iterdir()} == {"manifest.json", "statements.jsonl"}
         bench.run(WORD_COUNT, overwrite=True)
-        assert not list(collect(bench.amr, 0, dry_run=False))
+        assert all("/audit/" in each.url for each in collect(bench.amr, 0, dry_run=False))
         assert numbers(trace(tmp_path / "second", pattern="^fox", settings=bench.amr.settings)) == [1, 2]
 
         shutil.rmtree(tmp_path / "second")

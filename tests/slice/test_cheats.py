@@ -23,7 +23,8 @@ def test_honest_workers_pass_on_a_sample(bench):
     findings = [stage for attempt in outcome.attempts for stage in attempt.verdict.stages]
     assert [(each.outcome, each.method, each.exact) for each in findings] == [("passed", "sample", True)] * 4
     assert standings(bench) == {}
-    assert not [*(bench.home / "work").iterdir(), *(bench.home / "audit").iterdir()]
+    assert not list((bench.home / "work").iterdir())
+    assert {path.name for path in bench.home.glob("audit/*/*")} == {"job.json", outcome.record.plan.job.bundle.digest}
 
 
 @pytest.mark.parametrize("how", ["drop", "alter", "invent"])
@@ -60,8 +61,8 @@ def test_when_every_worker_cheats_nobody_is_blamed(bench):
     with pytest.raises(AuditError, match=r"tried 4 times, on local-\d.*nobody is blamed"):
         bench.run(WORD_COUNT)
     assert not (bench.folder / "out").exists()
-    assert bench.last_report().convicted == []
-    assert standings(bench) == {}
+    assert bench.last_report().convicted == bench.last_report().evidence == []
+    assert set(standings(bench).values()) == {"trusted"}
 
 
 def test_an_audit_after_the_job_reruns_only_reducers_whose_input_changed(bench):

@@ -1,4 +1,4 @@
-"""The decision, on values alone: worked cases, and random jobs held to a plain statement of Rules 2 and 3."""
+"""The decision, on values alone: worked cases, and random jobs held to a plain statement of Rule 3."""
 
 import random
 
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from airflow_amr.model.attempt import Attempt
 from airflow_amr.model.errors import AuditError
 from airflow_amr.model.verdict import Policy, StageFinding, Verdict
-from airflow_amr.slice.decision import MAX_ATTEMPTS, Situation, decide, proven
+from airflow_amr.slice.decision import MAX_ATTEMPTS, Situation, decide
 
 POLICY = Policy()
 TASKS = ("m-00000", "m-00001", "r-00000", "r-00001")
@@ -83,20 +83,6 @@ def test_wrong_attempts_are_tried_again_unconfined_but_never_cleared_without_a_r
     assert (len(decision.audits), decision.accepted, decision.failure is None) == (retried, {}, bool(retried))
 
 
-@pytest.mark.parametrize(
-    ("witness", "convicts"),
-    [
-        (("b", "passed"), True),
-        (("a", "passed"), False),
-        (("b", "passed", "sample"), False),
-        (("b", "passed", "whole", "other"), False),
-        (("b", "wrong"), False),
-    ],
-)
-def test_only_another_workers_equal_output_convicts(witness, convicts):
-    assert bool(list(proven(history("m-00000", ("a", "wrong"), witness)))) == convicts
-
-
 @pytest.mark.parametrize("seed", range(300))
 def test_a_random_job_ends_with_the_rules_kept(seed):
     """Workers cheat at random, a sample catches half of that, and audits and runs end in any order."""
@@ -123,7 +109,7 @@ def test_a_random_job_ends_with_the_rules_kept(seed):
 
     everything = [attempt for each in attempts.values() for attempt in each]
     caught = {attempt.worker for attempt in everything if attempt.state == "wrong"}
-    assert {blame.wrong.worker for each in attempts.values() for blame in proven(each)} <= cheats
+    assert caught <= cheats
     if decision.failure:
         assert any(len(each) >= MAX_ATTEMPTS for each in attempts.values())
         return

@@ -6,10 +6,13 @@ from typing import IO
 
 from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import StreamingResponse
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from airflow_amr.ledger import attempts as ledger_attempts
+from airflow_amr.ledger import trials
 from airflow_amr.model.attempt import Attempt
+from airflow_amr.model.trial import trial_words
 from airflow_amr.model.verdict import TRUST_WORDS, Differences
 from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.queries import attempts
@@ -17,6 +20,7 @@ from airflow_amr.ui.visit import VisitDep
 from airflow_amr.ui.wording import text_of
 
 router = APIRouter()
+_WITHHELD = "the task's log says why."
 
 
 @router.get("/jobs/{job_id}/attempts/{name}")
@@ -27,6 +31,7 @@ def attempt(visit: VisitDep, job_id: str, name: str, slice: str = "") -> Respons
         found = _find(db, job_id, name)
         at_task = attempts.of_tasks(db, job_id, [found.task])
         differences = ledger_attempts.differences(db, job_id, found) if records else None
+        runs = trials.of_job(db, job_id).get(name, [])
     verdict = found.verdict
     return visit.show(
         "attempt",
@@ -42,6 +47,8 @@ def attempt(visit: VisitDep, job_id: str, name: str, slice: str = "") -> Respons
         trust=TRUST_WORDS[job.row.trust],
         stderr=found.stderr if records else None,  # no task log has this
         differences=differences and _side_by_side(differences),
+        trial=trial_words(runs if messages else [replace(run, reason=_WITHHELD) for run in runs]) if runs else "",
+        malformed=bool(verdict and verdict.stages[-1].malformed),
         has_evidence=bool(found.evidence),
         may_read_records=records,
         attempts=at_task,

@@ -115,6 +115,7 @@ def trace(
     with job.amr.ledger.reading() as db:
         (traced,) = listings(db, files, origin, _WHOLE_RECORD_BYTES)
         listed, header_listings = listings(db, files, found), listings(db, files, headers[:LINES_ON_A_PAGE])
+    superset = not all(hit.reach.exact for hit in answer.hits)
     command = ["amr", "trace", f"{traced.url}:{line}", "--job", job_id]
     command += ["--forward"] * forward + ["--one-step"] * one_step
     return visit.show(
@@ -126,11 +127,15 @@ def trace(
         count=answer.count,
         exact=answer.exact,
         complete=answer.complete,
-        assumptions=answer.assumptions,
-        refine=None if all(hit.reach.exact for hit in answer.hits) else shlex.join(command),
+        assumptions=answer.assumptions[:1],
+        superset=superset,
+        refine=shlex.join(command) if superset or answer.unconfirmed else None,
         notes=[note._asdict() for note in dict.fromkeys(whole_file.notes + answer.notes)],
         crossed=[{"id": each.id, "name": each.name} for each in answer.jobs],
-        side_files=[{"job_id": each.job, "name": each.name} for each in answer.side_files],
+        side_files=[
+            {"job_id": each.job, "name": each.name, "published": each.url if each.dataset else ""}
+            for each in answer.side_files
+        ],
         headers=header_listings,
         listings=listed,
         skip=skip,
