@@ -1,18 +1,16 @@
 """Runs one stage of an attempt again, whole or on chosen units, through the workers' own runtime."""
 
-import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import Order
 from airflow_amr.model.receipt import Result
 from airflow_amr.model.value import Stage
 from airflow_amr.replay import confine
 from airflow_amr.replay.rows import as_rows
+from airflow_amr.replay.side_files import readable_in
 from airflow_amr.runtime.inputs import Feed, StageInput
 from airflow_amr.runtime.process import Limits
 from airflow_amr.runtime.program import ProgramRun
@@ -34,6 +32,7 @@ class Replayer:
     scratch: Path
     limits: Limits
     confined: bool = True
+    """Where the system cannot confine it, a replay then raises UsageError."""
 
     def whole(self, source: StageInput, run: ProgramRun | None = None) -> Result:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
@@ -45,12 +44,8 @@ class Replayer:
         return run, (as_rows(lines, self.order.job, self.stage) for lines in run.printed(feeds))
 
     def new_run(self) -> ProgramRun:
-        if self.confined and (reason := confine.why_not()):
-            raise UsageError(
-                f'{reason} If the programs are safe to run twice, set replay="unconfined" '
-                "(amr run --replay unconfined)."
-            )
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        spawn = partial(confine.spawn_confined, folder) if self.confined else subprocess.Popen
-        workspace = Workspace(self.order, AUDITOR, self.files, folder, self.limits, spawn)
+        folder, files, confinement = Path(tempfile.mkdtemp(dir=self.scratch)), self.files, None
+        if self.confined:
+            confinement, files = confine.kind().around(folder, files), readable_in(folder, files)
+        workspace = Workspace(self.order, AUDITOR, files, folder, self.limits, confinement)
         return ProgramRun(workspace, self.stage, self.scratch)

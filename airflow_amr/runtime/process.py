@@ -1,10 +1,12 @@
-"""One run of a program: feed it, drain it, and stop it if it hangs."""
+"""One run of a program: feed it, drain it, stop it if it hangs, and end whatever it leaves running."""
 
+import atexit
 import errno
 import fcntl
 import math
 import os
 import select
+import socket
 import subprocess
 import sys
 import termios
@@ -13,14 +15,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
-from airflow_amr.model.errors import ProgramError
+import airflow_amr
+from airflow_amr.model.errors import OutageError, ProgramError
 from airflow_amr.runtime.reporter import Reporter
+from airflow_amr.runtime.shim import supervisor
 from airflow_amr.storage.lines import Bytes
 
 OUTPUT_CHUNK_BYTES = 1 << 21
 _PIPE_BYTES = 1 << 20
+
+Confinement = tuple[str | bool, ...]
+"""A module's name, then arguments for its function `enter`, which the new process calls before it runs the program."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,8 @@ class Launch:
     idle_seconds: float
     output_bytes: int
     limits: Limits
-    spawn: Callable[..., "subprocess.Popen[Any]"]
+    confinement: Confinement | None = None
+    nonzero_exit_fails: bool = True
 
 
 class Process:
@@ -51,42 +59,40 @@ class Process:
 
     def output(self, chunks: Iterator[Bytes]) -> Iterator[bytes]:
         """What the program prints, in chunks whose sizes do not depend on timing. It may leave `chunks` unfinished."""
-        launch = self._launch
         with ExitStack() as cleanup:
             # Holding the reading end too means that a write never fails, and shows how much is still unread.
-            reading, writing = os.pipe()
-            unread = cleanup.enter_context(os.fdopen(reading, "rb", 0))
-            feed = cleanup.enter_context(os.fdopen(writing, "wb", 0))
-            try:
-                child = _start(launch, unread)
-            except OSError as error:
-                missing = " (the program, or the interpreter on its #! line)" if error.errno == errno.ENOENT else ""
-                raise ProgramError(f"could not be started: {error.strerror}{missing}") from error
-            cleanup.enter_context(child)
-            cleanup.push(lambda failure, *_: _kill(child, launch) if failure else None)
+            (unread, feed), (stdout, its_stdout), (stderr, its_stderr) = (_pipe(cleanup) for _ in range(3))
+            child = _Supervisor.take()
+            cleanup.push(lambda _, failure, __: child.release(failure))
+            with its_stdout, its_stderr:
+                child.start(self._launch, unread, its_stdout, its_stderr)
             held = bytearray()
-            for data in self._exchange(child, unread, feed, chunks):
+            for data in self._exchange(child, unread, feed, stdout.fileno(), stderr.fileno(), chunks):
                 held += data
                 if len(held) >= OUTPUT_CHUNK_BYTES:
                     yield bytes(memoryview(held)[:OUTPUT_CHUNK_BYTES])
                     del held[:OUTPUT_CHUNK_BYTES]
-            self.exit_code = child.wait()
+            child.end()
+            self.exit_code = child.exit_code or 0
             self._reporter.end()
             yield bytes(held)
 
-    def _exchange(self, child: Any, unread: Any, feed: Any, chunks: Iterator[Bytes]) -> Iterator[bytes]:
-        launch, stdout, stderr = self._launch, child.stdout.fileno(), child.stderr.fileno()
+    def _exchange(
+        self, child: "_Supervisor", unread: Any, feed: Any, stdout: int, stderr: int, chunks: Iterator[Bytes]
+    ) -> Iterator[bytes]:
+        """Like Hadoop, read until stdout and stderr are closed, also by what the program left in the background."""
+        launch = self._launch
         capacity = min(_widen(feed.fileno()), _widen(stdout))
         os.set_blocking(feed.fileno(), False)
         poller, draining = select.poll(), {stdout, stderr}
         poller.register(feed, select.POLLOUT)
-        for descriptor in draining:
+        for descriptor in (*draining, child.channel.fileno()):
             poller.register(descriptor, select.POLLIN)
         pending, written, printed = memoryview(b""), 0, 0
         began = active = time.monotonic()
-        while draining or child.poll() is None:
+        while draining or child.exit_code is None:
             moved = 0
-            for descriptor, _ in poller.poll(1000 if draining else 1):
+            for descriptor, _ in poller.poll(1000):
                 if descriptor in draining:
                     data = os.read(descriptor, capacity)
                     moved += len(data)
@@ -98,6 +104,11 @@ class Process:
                     else:
                         printed += len(data)
                         yield data
+                elif descriptor == child.channel.fileno():
+                    child.listen()
+                    poller.unregister(descriptor)
+                    if child.exit_code and launch.nonzero_exit_fails:  # nothing that is printed later can matter
+                        child.end()
                 elif pending:
                     size = feed.write(pending) or 0
                     pending, written, moved = pending[size:], written + size, moved + size
@@ -112,10 +123,7 @@ class Process:
                 self.consumed, active = consumed, now
                 self._progress()
             if 0 < launch.idle_seconds < now - active:
-                raise ProgramError(
-                    f"neither read nor wrote for {launch.idle_seconds:g} seconds and was killed "
-                    "(mapreduce.task.timeout sets that time)"
-                )
+                raise ProgramError(_describe_silence(launch.idle_seconds, child.exit_code))
             if printed > launch.output_bytes:
                 raise ProgramError(
                     f"printed more than {launch.output_bytes:,} bytes and was killed "
@@ -131,15 +139,19 @@ class Process:
                 )  # waking for each of the program's small writes would cost more than they do
 
 
-def _start(launch: Launch, stdin: IO[Any]) -> "subprocess.Popen[Any]":
-    pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    try:
-        return launch.spawn(launch.argv, cwd=launch.cwd, env=launch.environment, **pipes)
-    except OSError as error:
-        if error.errno != errno.ENOEXEC:
-            raise
-    # Java hands a script that has no #! line to the shell.
-    return launch.spawn(["/bin/sh", *launch.argv], cwd=launch.cwd, env=launch.environment, **pipes)
+def _describe_silence(seconds: float, exit_code: int | None) -> str:
+    if exit_code is None:
+        return f"neither read nor wrote for {seconds:g} seconds and was killed (mapreduce.task.timeout sets that time)"
+    return (
+        f"exited with code {exit_code}, but a process that it had started kept its stdout or stderr open and wrote "
+        f"nothing for {seconds:g} seconds (mapreduce.task.timeout sets that time). Hadoop waits for such a process "
+        "too. Have the program wait for it or end it, or start it with `>/dev/null 2>&1`"
+    )
+
+
+def _pipe(cleanup: ExitStack) -> tuple[IO[bytes], IO[bytes]]:
+    reading, writing = os.pipe()
+    return cleanup.enter_context(os.fdopen(reading, "rb", 0)), cleanup.enter_context(os.fdopen(writing, "wb", 0))
 
 
 def _widen(pipe: int) -> int:
@@ -148,15 +160,89 @@ def _widen(pipe: int) -> int:
     return 1 << 16
 
 
-def _kill(child: "subprocess.Popen[Any]", launch: Launch) -> None:
-    """End the program and what it started. An orphan is known by the TMPDIR that it inherited."""
-    import psutil
+class _Supervisor:
+    """This side of a process that runs shim/supervisor.py. One that is idle is kept for the next program."""
 
-    own = launch.environment["TMPDIR"]
-    started = [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("TMPDIR") == own]
-    with suppress(psutil.Error):
-        started += psutil.Process(child.pid).children(recursive=True) if child.poll() is None else []
-    child.kill()
-    for process in started:
-        with suppress(psutil.Error):
-            process.kill()
+    _idle: ClassVar[list["_Supervisor"]] = []
+
+    def __init__(self) -> None:
+        self.channel, theirs = socket.socketpair()
+        self.channel.setblocking(True)  # whatever default timeout the host process has set
+        self.exit_code: int | None = None
+        self._busy = False
+        code = f"import sys; sys.path.append(sys.argv[1]); from {supervisor.__name__} import serve; serve()"
+        with theirs:
+            theirs.setblocking(True)
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", code, Path(airflow_amr.__file__).parents[1]],
+                cwd="/",
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                process_group=0,  # it must outlive a signal to our group for long enough to end the daemons
+            )
+
+    @classmethod
+    def take(cls) -> "_Supervisor":
+        with suppress(IndexError):
+            while (idle := cls._idle.pop())._process.poll() is not None:
+                idle.close()
+            return idle
+        return cls()
+
+    def start(self, launch: Launch, *pipes: IO[bytes]) -> None:
+        argv = list(map(os.fsencode, launch.argv))
+        environment = {os.fsencode(name): os.fsencode(value) for name, value in launch.environment.items()}
+        self.exit_code, self._busy = None, True
+        self._tell(argv, bytes(launch.cwd), environment, os.getpgrp(), launch.confinement or (), pipes=pipes)
+        self.listen()
+
+    def listen(self) -> None:
+        """Wait for the next message, and raise what it says went wrong."""
+        try:
+            message = supervisor.receive(self.channel)
+        except (EOFError, ConnectionError):
+            self._busy = False
+            self.close()
+            raise OutageError("The program's parent process was killed, perhaps for lack of memory.") from None
+        match message:
+            case "exited", code:
+                self.exit_code = code
+            case "ended", _:
+                self._busy = False
+            case "failed", ("confine", number, words):
+                raise OutageError(f"This system would not confine a replay ({words}).") from OSError(number, words)
+            case "failed", (_, number, words):
+                missing = " (the program, or the interpreter on its #! line)" if number == errno.ENOENT else ""
+                raise ProgramError(f"could not be started: {words}{missing}")
+
+    def end(self) -> None:
+        """Kill the program and all that it started, and wait until they are gone."""
+        if self._busy:
+            self._tell("end")
+        while self._busy:
+            self.listen()
+
+    def release(self, failure: BaseException | None) -> None:
+        # After an interruption, half of a message may be on its way.
+        if isinstance(failure, Exception | GeneratorExit | None):
+            self.end()
+            self._idle.append(self)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self.channel.close()
+        self._process.wait()
+
+    def _tell(self, *message: object, pipes: tuple[IO[bytes], ...] = ()) -> None:
+        with suppress(ConnectionError):  # listening will show that it has died
+            supervisor.send(self.channel, *message, descriptors=tuple(pipe.fileno() for pipe in pipes))
+
+    @classmethod
+    def close_idle(cls) -> None:
+        while cls._idle:
+            cls._idle.pop().close()
+
+
+atexit.register(_Supervisor.close_idle)
+os.register_at_fork(after_in_child=_Supervisor.close_idle)

@@ -40,12 +40,6 @@ class ProgramRun:
         self.why_one_span = ""
         """For the program's author, if its marks did not give each unit a span."""
 
-    @property
-    def escapes_the_guard(self) -> bool:
-        """Whether only the shim would confine the program, and the program would run without it."""
-        workspace = self._workspace
-        return workspace.guarded and bool(self.program.argv) and not workspace.can_guard(self._stage)
-
     def printed(
         self, feeds: Iterable[Feed], describe: Callable[[int | None, int], str] | None = None
     ) -> Iterator[Lines]:

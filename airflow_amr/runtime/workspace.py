@@ -3,23 +3,19 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 import airflow_amr
 from airflow_amr.model.job import Order, Segment, task_index
 from airflow_amr.model.recipe import OWN_PYTHON
 from airflow_amr.model.value import Stage, value_digest
 from airflow_amr.runtime.marks import MARKS_VARIABLE
-from airflow_amr.runtime.process import Launch, Limits
+from airflow_amr.runtime.process import Confinement, Launch, Limits
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import copy_segments
 from airflow_amr.storage.filesystems import Storage
@@ -72,9 +68,7 @@ class Workspace:
     folder: Path
     """An empty folder: the only one that a confined program may write in."""
     limits: Limits = field(default_factory=Limits)
-    spawn: Callable[..., "subprocess.Popen[Any]"] = subprocess.Popen
-    guarded: bool = False
-    """Have the shim stand in for confinement."""
+    confinement: Confinement | None = None
 
     def __post_init__(self) -> None:
         self.cwd, self.marks, self.side_output = (self.folder / name for name in ("cwd", "marks", "side-output"))
@@ -95,11 +89,10 @@ class Workspace:
             environment |= self._shim_variables(environment, stage, capture=False)
         else:
             argv[0] = self._find(argv[0], environment)
-            if _interpreter_line(argv):
+            if _starts_python(argv):
                 environment |= self._shim_variables(environment, stage, job.capture)
-        return Launch(
-            argv, self.cwd, environment, job.recipe.timeout_seconds, self._output_limit, self.limits, self.spawn
-        )
+        limits = (job.recipe.timeout_seconds, self._output_limit, self.limits)
+        return Launch(argv, self.cwd, environment, *limits, self.confinement, job.recipe.nonzero_exit_fails)
 
     @property
     def _output_limit(self) -> int:
@@ -107,12 +100,6 @@ class Workspace:
         order = self.order
         read = order.split.length if order.split else sum(segment.blob.size for segment in order.segments)
         return order.job.recipe.output_limit or max(_LEAST_OUTPUT_LIMIT, _MOST_GROWTH * read)
-
-    def can_guard(self, stage: Stage) -> bool:
-        """Whether the command is, by its name or its #! line, a Python 3 that will load the shim."""
-        launch = self.launch(stage)
-        ignores_the_shim = re.search(r"python2| -[A-Za-z]*[IES]", _interpreter_line(launch.argv))
-        return "AMR_SHIM_GUARD" in launch.environment and not ignores_the_shim
 
     def _find(self, command: str, environment: dict[str, str]) -> str:
         if (self.cwd / command).is_file():
@@ -124,7 +111,6 @@ class Workspace:
         return {
             "AMR_SHIM_SEED": str(int(value_digest((self.order.job.seed, self.order.task, stage))[:15], 16)),
             "AMR_SHIM_MARKS": str(self.marks) if capture else "",
-            "AMR_SHIM_GUARD": str(self.folder) if self.guarded else "",
         }
 
     def _environment(self, stage: Stage) -> dict[str, str]:
@@ -167,14 +153,12 @@ def _prepend_path(environment: dict[str, str], folder: str) -> None:
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, environment.get("PYTHONPATH")]))
 
 
-def _interpreter_line(argv: list[str]) -> str:
-    """The command, or else its #! line, from the Python interpreter that it starts. Empty if it starts none."""
+def _starts_python(argv: list[str]) -> bool:
+    """Whether the command, or else its #! line, names a Python interpreter."""
     words = [word for word in argv[1:] if "=" not in word] if Path(argv[0]).name == "env" else argv
-    if words and _PYTHON.fullmatch(name := Path(words[0]).name):
-        return " ".join([name, *takewhile(lambda word: word.startswith("-"), words[1:])])
+    if words and _PYTHON.fullmatch(Path(words[0]).name):
+        return True
     with suppress(OSError), Path(argv[0]).open("rb") as program:
-        if found := re.match(
-            rf"#!(?:.*[/ ])?({_PYTHON.pattern}(?:\s.*|$))", program.readline(256).decode(errors="replace")
-        ):
-            return found[1]
-    return ""
+        line = program.readline(256).decode(errors="replace")
+        return bool(re.match(rf"#!(?:.*[/ ])?{_PYTHON.pattern}(?:\s|$)", line))
+    return False

@@ -1,13 +1,26 @@
 """Hadoop's rules for a child process. tests/parity holds those that show in part files to Hadoop itself."""
 
+import os
+import signal
+import subprocess
+import sys
+import time
+
 import psutil
 import pytest
 
-from airflow_amr.model.errors import ProgramError
+from airflow_amr.model.errors import OutageError, ProgramError
 from airflow_amr.runtime.reporter import MAX_COUNTERS, TAIL_BYTES, Reporter
 from tests.runtime.stages import run_program
+from tests.support import REPOSITORY
 
 MUCH = b"0123456789abcde\n" * 200_000
+# It leaves the session, the folder and the environment, and its own child is what must end.
+DAEMON = """
+mkfifo $TMPDIR/ready
+(cd /; env -i setsid sh -c "sleep 600 & echo \\$! > $TMPDIR/ready; wait" </dev/null >/dev/null 2>&1 &)
+daemon=$(cat $TMPDIR/ready)
+"""
 
 
 def shell(folder, script, data=b"", *options, **more):
@@ -66,21 +79,57 @@ def test_a_failure_shows_how_it_ended_and_its_stderr(tmp_path, script, message):
 def test_a_silent_program_is_killed_with_its_children(tmp_path):
     with pytest.raises(ProgramError, match="neither read nor wrote for 1 seconds"):
         shell(tmp_path, f"sleep 600 & echo $! > {tmp_path}/pid; wait", b"", "-D", "mapred.task.timeout=1000")
-    assert has_ended(int((tmp_path / "pid").read_text()))
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
 
 
-def test_a_child_that_outlives_its_program_is_killed_at_the_timeout(tmp_path):
-    with pytest.raises(ProgramError, match="neither read nor wrote"):
-        shell(tmp_path, f"sleep 600 & echo $! > {tmp_path}/pid", b"", "-D", "mapred.task.timeout=1000")
-    assert has_ended(int((tmp_path / "pid").read_text()))
+@pytest.mark.parametrize("closed", ["", ">/dev/null", "2>/dev/null"])
+def test_a_background_child_that_holds_a_pipe_is_named_as_the_cause(tmp_path, closed):
+    said = "exited with code 0, but a process that it had started kept its stdout or stderr open"
+    with pytest.raises(ProgramError, match=said) as caught:
+        shell(tmp_path, f"sleep 600 {closed} & echo $! > {tmp_path}/pid", b"", "-D", "mapred.task.timeout=1000")
+    assert "was killed" not in str(caught.value)
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
 
 
-def has_ended(pid):
-    try:
-        child = psutil.Process(pid)
-        return any(child.status() == psutil.STATUS_ZOMBIE or psutil.wait_procs([child], 0.1)[0] for _ in range(300))
-    except psutil.NoSuchProcess:
-        return True
+def test_what_a_background_child_prints_later_is_kept(tmp_path):
+    assert shell(tmp_path, "(while kill -0 $$; do sleep 0.05; done; echo late) & echo early").output == b"early\nlate\n"
+
+
+def test_a_failure_does_not_wait_for_a_background_child(tmp_path):
+    with pytest.raises(ProgramError, match=r"exited with code 3\. The end of its stderr:\nlast words"):
+        shell(tmp_path, "sleep 600 & echo last words >&2; exit 3", b"", "-D", "mapred.task.timeout=20000")
+
+
+def test_a_daemon_ends_with_its_program(tmp_path):
+    assert not psutil.pid_exists(int(shell(tmp_path, f"{DAEMON}kill -0 $daemon && echo $daemon").output))
+
+
+def test_a_daemon_ends_when_its_worker_is_killed(tmp_path):
+    os.mkfifo(tmp_path / "pid")
+    script = f"{DAEMON}echo $daemon > {tmp_path}/pid; sleep 600"
+    code = f"from tests.runtime.test_process_rules import shell; shell({str(tmp_path)!r}, {script!r})"
+    with subprocess.Popen([sys.executable, "-c", code], cwd=REPOSITORY, process_group=0) as worker:
+        daemon = psutil.Process(int((tmp_path / "pid").read_text()))
+        os.killpg(worker.pid, signal.SIGKILL)
+    deadline = time.monotonic() + 30
+    while daemon.is_running():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_losing_the_programs_parent_is_an_outage_and_the_next_program_runs(tmp_path):
+    with pytest.raises(OutageError, match="killed, perhaps for lack of memory"):
+        shell(tmp_path, "kill -9 $PPID")
+    idle = psutil.Process(int(shell(tmp_path, "echo $PPID").output))
+    idle.kill()
+    os.waitid(os.P_PID, idle.pid, os.WEXITED | os.WNOWAIT)
+    assert shell(tmp_path, "echo again").output == b"again\n"
+
+
+def test_a_program_starts_with_only_its_pipes_and_no_ignored_signal(tmp_path):
+    assert run_program(tmp_path, "ls /proc/self/fd", b"").output.split() == [b"0", b"1", b"2", b"3"]  # 3 is the listing
+    ignored = int(run_program(tmp_path, "grep SigIgn /proc/self/status", b"").output.split()[1], 16)
+    assert not ignored & (1 << signal.SIGPIPE - 1 | 1 << signal.SIGXFSZ - 1)
 
 
 def test_a_program_that_prints_for_ever_is_killed(tmp_path):

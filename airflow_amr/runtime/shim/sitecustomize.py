@@ -198,38 +198,12 @@ def capture(marks):
     atexit.register(finish)  # registered first, so it runs after the program's own
 
 
-def guard(scratch):
-    """Where the system cannot confine a replay, refuse what Python can see of writing elsewhere or reaching out."""
-    writing = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-    reaching_out = ("socket.connect", "socket.sendto", "socket.sendmsg")
-    unwatched = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn")
-    one_path = ("os.remove", "os.mkdir", "os.rmdir", "os.truncate", "os.chmod", "os.chown", "sqlite3.connect")
-    # It removes each file by a name within a folder that it has opened, which says nothing of where that is.
-    one_path += ("shutil.rmtree",)
-    harmless = (os.devnull, "/dev/stdout", "/dev/stderr")
-
-    def check(event, arguments):
-        if event in reaching_out or event in unwatched:
-            raise PermissionError("a replay may not use " + event)
-        if event in one_path or (event == "open" and arguments[2] & writing):
-            paths = arguments[:1]
-        else:
-            paths = arguments[:2] if event in ("os.rename", "os.link", "os.symlink") else ()
-        for path in paths:
-            if isinstance(path, int) or path in harmless:
-                continue
-            if not os.path.realpath(os.fsdecode(path)).startswith(os.path.realpath(scratch) + os.sep):
-                raise PermissionError("a replay may not change " + os.fsdecode(path))
-
-    sys.addaudithook(check)
-
-
 def start():
-    seed, path, scratch = (os.environ.pop("AMR_SHIM_" + name) for name in ("SEED", "MARKS", "GUARD"))
+    seed, path = (os.environ.pop("AMR_SHIM_" + name) for name in ("SEED", "MARKS"))
     hide()
     seed_random(int(seed))
     marks = open(path, "wb", 1 << 16) if path else None  # left empty, it tells the runtime that the shim could not mark
-    if marks and sys.version_info >= ((3, 8) if scratch else (3, 6)):
+    if marks and sys.version_info >= (3, 6):
         loaded = set(sys.modules)
         try:
             capture(marks)
@@ -237,8 +211,6 @@ def start():
             pass
         for name in set(sys.modules) - loaded - {"atexit", "itertools", "_ctypes"}:
             del sys.modules[name]  # or they would hide the program's own modules of the same names
-    if scratch and sys.version_info >= (3, 8):
-        guard(scratch)
 
 
 start()
