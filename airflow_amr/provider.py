@@ -18,6 +18,7 @@ CONNECTION_FIELDS = {
     "auditors": _field("Auditors", "The most that audit at once in a task. By default, one for each core.", "integer"),
     "provenance": _field("Provenance folder", "Keeps provenance apart from the outputs."),
     "retention_days": _field("Retention in days", "How long `amr gc` keeps what is no longer current.", "number"),
+    "replay": _field("Replay", "For jobs that do not set it. By default, confined.", enum=["confined", "unconfined"]),
     "storage": _field("Storage options", "File systems' options by scheme, as JSON.", "object"),
     "webhdfs_conn_id": _field("WebHDFS connection", "Airflow's side then reaches HDFS through it, as its login."),
     "command": _field("Hadoop command", "The path of mapred or hadoop. By default, the one on PATH."),

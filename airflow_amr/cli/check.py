@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec.structs import replace
 
+from airflow_amr.cli.run import read_options
 from airflow_amr.model.recipe import OWN_PYTHON, Program
 from airflow_amr.model.value import ROLES
-from airflow_amr.model.verdict import Policy, replay_modes
-from airflow_amr.slice.settings import Settings
+from airflow_amr.model.verdict import Policy
 from airflow_amr.slice.slice import Slice
 
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ def check(
 
     assert context.parent
     given = context.parent.command.commands["run"].make_context("check", args, context.parent).params  # type: ignore[attr-defined]
-    policy = Policy(given["accountability"], given["tamper_rate"], replay_modes(given["replay"]))
-    with Slice(Settings.from_environment(engine=given["engine"])) as amr:
+    settings, policy, drill = read_options(given)
+    with Slice(settings, existing=True) as amr:
         request = parse(
             amr.storage,
             given["args"],
@@ -55,7 +55,9 @@ def check(
             data_base=amr.working_folder,
             default_system=amr.default_filesystem,
         )
-        forecasts = [_under(policy if given["audit"] else None, each) for each in check_job(amr.storage, request)]
+        found = check_job(amr, request, policy, overwrite=given["overwrite"], drill=drill)
+        forecasts = [_under(policy, each) for each in found]
+        place = f"The job was checked against {amr}{'' if amr.has_ledger else ', where no job has run yet'}."
     if as_json:
         fields = ("stage", "audit", "exact", "why", "units")
         stages = [{name: getattr(each, name) for name in fields} for each in forecasts]
@@ -63,7 +65,7 @@ def check(
     else:
         lines = [f"Warning: {warning}" for warning in request.warnings]
         lines += [line for each in forecasts for line in _describe(each, request.recipe.program(each.stage))]
-        print("\n".join(map(printable, lines)))
+        print("\n".join(map(printable, [*lines, place])))
     raise typer.Exit(max(_EXIT_CODES[each.audit] for each in forecasts))
 
 

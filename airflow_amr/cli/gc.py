@@ -22,9 +22,12 @@ def gc(
 
     from airflow_amr.slice.dispatch import printable
     from airflow_amr.slice.retention import collect
+    from airflow_amr.slice.swap import recover_all
 
     removals = []
-    with Slice(Settings.from_environment(retention_days=retention_days)) as amr, storage_outages():
+    with Slice(Settings.from_environment(retention_days=retention_days), existing=True) as amr, storage_outages():
+        if not dry_run:
+            recover_all(amr)
         for removal in collect(amr, amr.settings.retention_days, dry_run=dry_run):
             removals.append(removal)
             if not as_json:
@@ -32,5 +35,7 @@ def gc(
     size = sum(removal.bytes for removal in removals)
     if as_json:
         print(json.dumps({"dry_run": dry_run, "bytes": size, "removed": [each._asdict() for each in removals]}))
+    elif removals:
+        print(f"{'Would free' if dry_run else 'Freed'} {decimal(size)} in {amr}.")
     else:
-        print(f"{'Would free' if dry_run else 'Freed'} {decimal(size)}." if removals else "There is nothing to remove.")
+        print(f"There is nothing to remove in {amr}.")

@@ -38,8 +38,15 @@ def keys_of(amr: Slice) -> list["PublicKey"]:
 def show(context: typer.Context) -> None:
     """Print the slice's public key, then any that it has retired, for `amr verify --key` elsewhere."""
     if context.invoked_subcommand is None:
-        with Slice(Settings.from_environment()) as amr:
-            typer.echo("".join(each.pem for each in keys_of(amr) or [amr.key.public]), nl=False)
+        from airflow_amr.storage.signing import SigningKey
+
+        with Slice(Settings.from_environment(), existing=True) as amr:
+            if amr.settings.signing_key and not amr.has_ledger:
+                found, whose = [SigningKey.from_pem(amr.settings.signing_key).public], "AMR_SIGNING_KEY"
+            else:
+                found, whose = keys_of(amr) or [amr.key.public], str(amr)
+        typer.echo("".join(each.pem for each in found), nl=False)
+        typer.echo(f"That is the public key of {whose}.", err=True)
 
 
 @key.command()
@@ -68,7 +75,7 @@ def enrol(
         raise UsageError("Give a worker's name, and a file with one public key.")
     with Slice(Settings.from_environment()) as amr, amr.ledger.writing() as db:
         keys.replace(db, worker, public)
-    typer.echo(f"Enrolled key {public.id[:16]} for {worker}.")
+    typer.echo(f"Enrolled key {public.id[:16]} for {worker}, in {amr}.")
 
 
 @key.command()
@@ -77,13 +84,16 @@ def rotate() -> None:
     from airflow_amr.ledger import keys
     from airflow_amr.storage.signing import SigningKey
 
-    with Slice(Settings.from_environment()) as amr:
+    with Slice(Settings.from_environment(), existing=True) as amr:
+        used = [each.id for each in keys_of(amr)]
         given, draft = amr.settings.signing_key, amr.home / "auditor.key.new"
+        if not (given or amr.home.is_dir()):
+            raise UsageError(f"There is no home at {amr.home} to keep a new key in. Set AMR_HOME or AMR_SIGNING_KEY.")
         fresh = SigningKey.from_pem(given) if given else SigningKey.load_or_create(draft)
-        if given and fresh.public.id in [each.id for each in keys_of(amr)]:
+        if given and fresh.public.id in used:
             raise UsageError("The slice has used AMR_SIGNING_KEY already. Set it to a new key from `amr key new`.")
         with amr.ledger.writing() as db:
             keys.make_current(db, keys.AUDITORS, fresh.public)
         if not given:
             draft.replace(draft.with_suffix(""))
-    typer.echo(f"The slice now signs with key {fresh.public.id[:16]}. Hand out what `amr key` prints again.")
+    typer.echo(f"From now on {amr} signs with key {fresh.public.id[:16]}. Hand out what `amr key` prints again.")

@@ -70,21 +70,24 @@ def _credentials(names: list[str], replay: bool) -> Replay:
 
 
 def _in_slice(target: str | None, given: list["PublicKey"], replay: Replay) -> Iterator[str]:
+    from airflow_amr.slice.swap import catch_up
     from airflow_amr.slice.verification import check_ledger
 
-    with Slice(Settings.from_environment()) as amr:
-        keys = given or keys_of(amr)
+    with Slice(Settings.from_environment(), existing=True) as amr:
+        keys = given or (keys_of(amr) if amr.has_ledger else [])
         if not keys and (target or not any(amr.home.glob("heads/*.json"))):
             raise UsageError(
                 f"The slice in {amr.home} has signed nothing. Set AMR_HOME to the one that ran the job, "
                 "or give --key a file with what `amr key` prints there."
             )
+        catch_up(amr)
         if target:
             yield from _check_target(target, keys, replay, amr)
-            return
-        length, vouched = check_ledger(amr, keys)
-    yield f"The ledger verifies: {length:,} entries, each following from the last, with every verdict signed."
-    yield f"Signed heads outside the database rule out a cut within the first {vouched:,}."
+        else:
+            length, vouched = check_ledger(amr, keys)
+            yield f"The ledger verifies: {length:,} entries, each following from the last, with every verdict signed."
+            yield f"Signed heads outside the database rule out a cut within the first {vouched:,}."
+    yield f"This was checked against {amr}."
 
 
 def _check_target(target: str, keys: list["PublicKey"], replay: Replay, amr: Slice | None) -> Iterator[str]:
@@ -128,11 +131,11 @@ def _check_output(storage: Storage, url: str, keys: list["PublicKey"], amr: Slic
 
 def _check_evidence(storage: Storage, url: str, keys: list["PublicKey"], replay: Replay) -> Iterator[str]:
     from airflow_amr.audit.evidence import CheckedEvidence
-    from airflow_amr.replay.confine import can_confine
+    from airflow_amr.replay.confine import why_not
 
     replays = replay is not None
-    if replays and not can_confine():
-        raise UsageError("This system cannot confine the evidence's programs. Use --replay on Linux with Landlock.")
+    if replays and (reason := why_not()):
+        raise UsageError(f"{reason} Use --replay on another machine, or leave it out.")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, storage.open_read(url) as stream:
         evidence = CheckedEvidence(stream, keys, Path(scratch))
         if replay is not None:

@@ -24,17 +24,17 @@ def list_workers(context: typer.Context, as_json: AsJson = False) -> None:
     """List workers' standing, and the datasets that suspects and quarantined workers have touched."""
     if context.invoked_subcommand is not None:
         return
-    with Slice(Settings.from_environment()) as amr:
+    with Slice(Settings.from_environment(), existing=True) as amr:
         found = _gather(amr, None)
-    _print(found if as_json else None, _table(found))
+    _print(found if as_json else None, _table(amr, found))
 
 
 @workers.command()
 def show(name: str, as_json: AsJson = False) -> None:
     """Show one worker's history, the evidence against it, and every dataset that it has touched."""
-    with Slice(Settings.from_environment()) as amr:
+    with Slice(Settings.from_environment(), existing=True) as amr:
         if not (found := _gather(amr, name)):
-            raise UsageError(f"This slice has no worker named {name}. `amr workers` lists them.")
+            raise UsageError(f"There is no worker named {name} in {amr}. `amr workers` lists them.")
     _print(found[0] if as_json else None, _details(found[0], None))
 
 
@@ -49,7 +49,7 @@ def quarantine(
     from airflow_amr.slice import standing
 
     who = getpass.getuser() if by is None else by
-    with Slice(Settings.from_environment()) as amr:
+    with Slice(Settings.from_environment(), existing=True) as amr:
         standing.quarantine(amr, name, who, reason)
         _print(_gather(amr, name)[0] if as_json else None, iter([f"{who} quarantined {name}: {reason}"]))
 
@@ -65,7 +65,7 @@ def release(
     from airflow_amr.slice import standing
 
     who = getpass.getuser() if by is None else by
-    with Slice(Settings.from_environment()) as amr:
+    with Slice(Settings.from_environment(), existing=True) as amr:
         standing.release(amr, name, who, reason)
         _print(_gather(amr, name)[0] if as_json else None, iter([f"{who} released {name}: {reason}"]))
 
@@ -78,7 +78,9 @@ def _print(for_programs: object, for_people: Iterator[str]) -> None:
 
 def _gather(amr: Slice, name: str | None) -> list[dict[str, Any]]:
     from airflow_amr.slice import standing
+    from airflow_amr.slice.swap import catch_up
 
+    catch_up(amr)
     found = []
     for worker in (each for each in standing.workers_of(amr) if name in (None, each.name)):
         touched = standing.affected(amr, worker.name) if name or worker.standing != "trusted" else []
@@ -101,9 +103,9 @@ def _time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
 
 
-def _table(found: list[dict[str, Any]]) -> Iterator[str]:
+def _table(amr: Slice, found: list[dict[str, Any]]) -> Iterator[str]:
     if not found:
-        yield "No worker has run a task in this slice, outside a drill."
+        yield f"No worker has run a task in {amr}, outside a drill."
         return
     width = max(len("worker"), *(len(each["name"]) for each in found))
     yield f"{'worker':{width}}  standing     attempts  wrong"
@@ -113,6 +115,8 @@ def _table(found: list[dict[str, Any]]) -> Iterator[str]:
     for worker in (each for each in found if each["standing"] != "trusted"):
         yield ""
         yield from _details(worker, _LISTED_DATASETS)
+    yield ""
+    yield f"These are the workers of {amr}."
 
 
 def _details(worker: dict[str, Any], most_datasets: int | None) -> Iterator[str]:

@@ -23,7 +23,7 @@ MIGRATIONS = Path(__file__).with_name("migrations")
 _WRITE_LOCK = 0x616D72  # "amr", as PostgreSQL's advisory lock
 _BUSY_SECONDS = 0.25
 """SQLite's own wait for a lock. No signal handler can run until it ends."""
-_QUIET_SECONDS, _PATIENCE_SECONDS, _STOPPING_PATIENCE_SECONDS = 2, 300, 1
+_QUIET_SECONDS, _PATIENCE_SECONDS, _STOPPING_PATIENCE_SECONDS, _IMPATIENT_SECONDS = 2, 300, 1, 10
 
 _version = sa.Table(tables.VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.String(32), primary_key=True))
 
@@ -38,6 +38,7 @@ class Ledger:
     def __init__(self, url: str | sa.URL, *, existing: bool = False, stopping: threading.Event | None = None) -> None:
         """With `existing`, none is made. Once `stopping` is set, waits for a lock last about a second in all."""
         self._stopping, self._waited_while_stopping = stopping or threading.Event(), 0.0
+        self._impatient_until = 0.0
         try:
             url = sa.make_url(url)
             self._sqlite = url.get_backend_name() == "sqlite"
@@ -113,7 +114,9 @@ class Ledger:
             now = time.monotonic()
             if self._stopping.is_set():
                 self._waited_while_stopping += now - last
-            if now - began > _PATIENCE_SECONDS or self._waited_while_stopping > _STOPPING_PATIENCE_SECONDS:
+            if now - began > _PATIENCE_SECONDS:  # clearing up after this error must not wait as long again
+                self._impatient_until = now + _IMPATIENT_SECONDS
+            if now < self._impatient_until or self._waited_while_stopping > _STOPPING_PATIENCE_SECONDS:
                 raise OutageError(
                     f"The ledger at {self._place} is locked by another process. End that process or let it finish, "
                     "then try again."

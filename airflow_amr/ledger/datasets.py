@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection
 
 import sqlalchemy as sa
+from msgspec.structs import asdict
 from sqlalchemy import Connection
 
 from airflow_amr.ledger import chain, jobs
@@ -26,25 +27,34 @@ class DatasetRecord(Value):
     """Where its manifest is now. Empty once that is gone."""
 
 
-def record_published(db: Connection, dataset: Dataset) -> None:
-    manifest, now = dataset.manifest, time.time()
+def record_of(dataset: Dataset) -> DatasetRecord:
+    """As it is when it has just been published."""
+    manifest = dataset.manifest
     policy = manifest.policy
     scanned_only = any(stage.method == "scan" for attempt in manifest.attempts for stage in attempt.stages)
-    current = (datasets.c.output == manifest.output) & datasets.c.replaced.is_(None)
-    db.execute(datasets.update().where(current).values(replaced=now, metadata_folder=""))
-    row = {
-        "digest": dataset.digest,
-        "job_id": manifest.job.id,
-        "output": manifest.output,
-        "accountability": None if policy is None else 0 if scanned_only else policy.accountability,
-        "rows": sum(part.rows for part in manifest.parts),
-        "bytes": sum(part.blob.size for part in manifest.parts),
-        "published": now,
-        "metadata_folder": dataset.metadata,
-    }
-    db.execute(datasets.insert(), row)
+    return DatasetRecord(
+        digest=dataset.digest,
+        job_id=manifest.job.id,
+        output=manifest.output,
+        accountability=None if policy is None else 0 if scanned_only else policy.accountability,
+        rows=sum(part.rows for part in manifest.parts),
+        bytes=sum(part.blob.size for part in manifest.parts),
+        published=time.time(),
+        replaced=None,
+        metadata_folder=dataset.metadata,
+    )
+
+
+def record_published(db: Connection, dataset: Dataset) -> None:
+    """It does nothing the second time: the publisher and whoever recovers after it may both get here."""
+    if get(db, dataset.digest):
+        return
+    record = record_of(dataset)
+    current = (datasets.c.output == record.output) & datasets.c.replaced.is_(None)
+    db.execute(datasets.update().where(current).values(replaced=record.published, metadata_folder=""))
+    db.execute(datasets.insert(), asdict(record))
     chain.append(db, dataset.sealed)
-    jobs.set_state(db, manifest.job.id, "published")
+    jobs.set_state(db, record.job_id, "published")
 
 
 def where(db: Connection, *conditions: sa.ColumnElement[bool]) -> list[DatasetRecord]:

@@ -1,6 +1,7 @@
 """Jobs and their waves."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -12,10 +13,10 @@ from airflow_amr.model.errors import UsageError
 from airflow_amr.model.manifest import Owner
 from airflow_amr.model.plan import HOLDS_LEASE, JobRecord, JobState, Plan, WaveRecord
 from airflow_amr.model.verdict import Policy
-from airflow_amr.storage.links import real_url
 
 
-def add(db: Connection, record: JobRecord, audit_task_id: str) -> None:
+def add(db: Connection, record: JobRecord, audit_task_id: str, files: Mapping[str, str]) -> None:
+    """`files` has the real path of each input, and the digest of the dataset that holds it or ''."""
     plan, owner = record.plan, record.plan.owner
     row = {
         "id": plan.job.id,
@@ -39,8 +40,6 @@ def add(db: Connection, record: JobRecord, audit_task_id: str) -> None:
         "plan": _encode(plan),
     }
     db.execute(jobs.insert(), row)
-    # By real path, so that a file's readers are found whichever link each came by.
-    files = {real_url(file.url): file.dataset for file in dict.fromkeys(split.file for split in plan.splits)}
     if files:
         db.execute(job_inputs.insert(), [{"job_id": plan.job.id, "url": url, "dataset": files[url]} for url in files])
 
@@ -75,6 +74,25 @@ def leasing(db: Connection, output: str) -> list[JobRecord]:
     above = [output[:end] for end in range(len(output)) if output[end] == "/"]
     below = sa.func.substr(jobs.c.output, 1, len(output) + 1) == output + "/"
     return _records(db, jobs.c.state.in_(HOLDS_LEASE), jobs.c.output.in_([*above, output]) | below)
+
+
+def lease_holders(db: Connection, output: str) -> dict[str, str]:
+    """The holder of each unfinished job that writes to `output` itself."""
+    unfinished = sa.select(jobs.c.id, jobs.c.holder).where(jobs.c.state.in_(HOLDS_LEASE), jobs.c.output == output)
+    return {row.id: row.holder for row in db.execute(unfinished)}
+
+
+def journals(db: Connection, output: str | None = None) -> dict[str, list[str]]:
+    """By output, the digests of the manifests that were about to be swapped in and are not recorded as published."""
+    query = sa.select(jobs.c.output, jobs.c.dataset).where(jobs.c.dataset != "", jobs.c.state != "published")
+    found: dict[str, list[str]] = {}
+    for row in db.execute(query.where(jobs.c.output == output) if output else query):
+        found.setdefault(row.output, []).append(row.dataset)
+    return found
+
+
+def journalled_outputs(db: Connection) -> list[str]:
+    return list(db.execute(sa.select(jobs.c.output).where(jobs.c.dataset != "").distinct()).scalars())
 
 
 def unfinished_for(db: Connection, owner: Owner) -> list[JobRecord]:

@@ -43,11 +43,16 @@ class Policy(Value, omit_defaults=False):
         return math.ceil(min(math.log1p(-chance) / math.log1p(-self.tamper_rate), _MORE_THAN_ANY_TASK))
 
 
-def replay_modes(choice: bool | str | Mapping[str, bool | str]) -> dict[Stage, ReplayMode]:
-    """`Policy.replay` from one mode for all stages, a mode for each, or text such as `reduce=off,map=confined`."""
+def replay_modes(
+    choice: bool | str | Mapping[str, bool | str] | None, default: ReplayMode = "confined"
+) -> dict[Stage, ReplayMode]:
+    """`Policy.replay` from one mode for all stages, a mode for each, or text such as `reduce=off,map=confined`.
+
+    A stage that `choice` does not name has the `default`.
+    """
     if isinstance(choice, str) and "=" in choice:
         choice = {stage.strip(): mode.strip() for stage, _, mode in (pair.partition("=") for pair in choice.split(","))}
-    by_stage = choice if isinstance(choice, Mapping) else dict.fromkeys(ROLES, choice)
+    by_stage = choice if isinstance(choice, Mapping) else dict.fromkeys(ROLES, default if choice is None else choice)
     named = {
         stage: {True: "confined", False: "off"}[mode] if isinstance(mode, bool) else mode
         for stage, mode in by_stage.items()
@@ -59,7 +64,7 @@ def replay_modes(choice: bool | str | Mapping[str, bool | str]) -> dict[Stage, R
             f"replay is {choice!r}; give confined, unconfined or off (False), "
             "for all stages or for map, combine or reduce."
         ) from None
-    return {stage: mode for stage, mode in modes.items() if mode != "confined"}
+    return {stage: mode for stage, mode in (dict.fromkeys(ROLES, default) | modes).items() if mode != "confined"}
 
 
 class StageFinding(Value):

@@ -3,7 +3,8 @@
 import copy
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +12,7 @@ from airflow.sdk import Asset, AssetAlias, Context
 from airflow.sdk.observability import stats
 
 from airflow_amr.ledger import notices
+from airflow_amr.model.errors import OutageError
 from airflow_amr.model.verdict import TRUST_WORDS
 from airflow_amr.slice.dispatch import printable
 from airflow_amr.slice.report import Report
@@ -25,14 +27,24 @@ def announce(amr: Slice, report: Report, context: Context, notifiers: Sequence[C
     job_id = report.record.plan.job.id
     if report.record.state != "running":
         _log(report)
-    with amr.ledger.writing() as db:
+    told: set[str] = set()
+    with _despite_outage(), amr.ledger.writing() as db:
         told = notices.told(db, job_id)
         notices.add(db, job_id, _count(report, told, notices.audit_seconds(db, job_id)))
     for worker in report.convicted:
         for number, notifier in enumerate(notifiers):
             if (subject := f"notifier {number} of {worker}") not in told and _notify(notifier, worker, report, context):
-                with amr.ledger.writing() as db:
+                with _despite_outage(), amr.ledger.writing() as db:
                     notices.add(db, job_id, [subject])
+
+
+@contextmanager
+def _despite_outage() -> Iterator[None]:
+    """It is better to tell of a conviction twice than never."""
+    try:
+        yield
+    except OutageError as error:
+        log.warning("Metrics may be missing, and a notifier may be called twice. %s", error)
 
 
 def _log(report: Report) -> None:

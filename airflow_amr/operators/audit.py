@@ -10,6 +10,7 @@ from airflow.sdk import BaseOperator, XComArg
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 
 from airflow_amr.model.errors import AmrError, OutageError, UsageError
+from airflow_amr.model.value import ROLES
 from airflow_amr.model.verdict import Policy
 from airflow_amr.operators.base import SliceOperator
 from airflow_amr.operators.policy import (
@@ -61,14 +62,19 @@ class _AuditingOperator(SliceOperator):
     def _policy(self, amr: Slice, ticket: Ticket, context: Context) -> Policy:
         """From the DAG as it is now, so that an audit that is cleared follows a change to it."""
         from airflow_amr.ledger import jobs
+        from airflow_amr.slice.submission import refuse_unconfinable
 
         ticket.check_ledger(amr)
         with amr.ledger.reading() as db:
             record = jobs.get(db, ticket.job)
         job = context["dag"].task_dict.get(record.plan.owner.task_id)
         # Only a mapped job's instances differ in what the DAG does not show.
-        submitted = record.policy.replay if record.policy and isinstance(job, MappedOperator) else None
-        return policy_of(self.accountability, self.tamper_rate, self.replay, setting(job, "replay"), submitted)
+        first = record.policy if isinstance(job, MappedOperator) else None
+        replays = (self.replay, setting(job, "replay"), first and {stage: first.mode(stage) for stage in ROLES})
+        policy = policy_of(self.accountability, self.tamper_rate, *replays, slice_replay=amr.settings.replay)
+        if record.state != "published":  # this may be another machine than the one that submitted the job
+            refuse_unconfinable(record.plan.job.recipe, policy)
+        return policy
 
 
 class AuditShardOperator(_AuditingOperator):
@@ -153,7 +159,7 @@ class AuditOperator(_AuditingOperator):
 
             policy = self._policy(amr, ticket, context)
             with self._driving(amr, ticket.job, context, notifiers_in(self.on_conviction)):
-                published = finish(
+                published = self._published = finish(
                     amr, ticket.job, policy, detach=self._detaches(amr), deadline=deadline_seconds(self.deadline)
                 )
             if not published:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
     from airflow_amr.slice.report import Report
     from airflow_amr.slice.slice import Slice
 
+_COMMIT_GRACE_SECONDS = 60
+"""How long a timeout waits for a task whose output is being swapped in, in case storage or a notifier hangs."""
+
 
 def defers_by_default() -> bool:
     return bool(conf.getboolean("operators", "default_deferrable", fallback=False))
@@ -45,6 +50,8 @@ class SliceOperator(BaseOperator):
         self._killed = False
         self._ends: float | None = None
         self._reports: tuple[Report, ...] = ()
+        self._published: Report | None = None
+        """What `finish` returned for the job that is being driven."""
 
     def on_kill(self) -> None:
         self._killed = True
@@ -55,6 +62,7 @@ class SliceOperator(BaseOperator):
     def _airflow_errors(self) -> Iterator[None]:
         if self.execution_timeout and not self._ends:  # Airflow would count it anew after each deferral
             self._ends = time.time() + self.execution_timeout.total_seconds()
+        self._let_commits_outlast_timeout()
         try:
             yield
         except AmrError as error:
@@ -62,15 +70,30 @@ class SliceOperator(BaseOperator):
             retried = self._killed or isinstance(error, self.retried_errors)
             raise (AirflowException if retried else AirflowFailException)(str(error)) from None
 
+    def _let_commits_outlast_timeout(self) -> None:
+        """Airflow's timeout is an alarm whose handler raises. A task that has published must not fail by it."""
+        time_out = signal.getsignal(signal.SIGALRM)
+        if not (
+            self.execution_timeout and callable(time_out) and threading.current_thread() is threading.main_thread()
+        ):
+            return
+
+        def on_alarm(number: int, frame: Any) -> None:
+            if self._amr:
+                self._amr.stopping.set()
+            if self._amr and self._amr.committing.is_set() and time.time() < (self._ends or 0) + _COMMIT_GRACE_SECONDS:
+                signal.setitimer(signal.ITIMER_REAL, 0.1)  # the task may go on to another job
+            else:
+                time_out(number, frame)
+
+        signal.signal(signal.SIGALRM, on_alarm)
+
     @contextmanager
     def _slice(self, conn_id: str | None, *, warm: bool = True) -> Iterator[Slice]:
-        with AmrHook(conn_id).get_conn(warm=warm) as self._amr:
+        with AmrHook(conn_id).get_conn(warm=warm) as self._amr:  # it stays, closed, to say whether it has committed
             if self._killed:
                 self._amr.stopping.set()
-            try:
-                yield self._amr
-            finally:
-                self._amr = None
+            yield self._amr
 
     @contextmanager
     def _driving(self, amr: Slice, job_id: str, context: Context, notifiers: Any) -> Iterator[None]:
@@ -79,6 +102,7 @@ class SliceOperator(BaseOperator):
         from airflow_amr.slice.loop import stop
         from airflow_amr.slice.report import report
 
+        self._published = None
         try:
             yield
         except OutageError:
@@ -87,8 +111,9 @@ class SliceOperator(BaseOperator):
                     stop(amr, job_id, amr.holder)
             raise
         finally:
-            self._reports += (report(amr, job_id),)
-            announce(amr, self._reports[-1], context, notifiers)
+            with suppress(OutageError):  # the task's own outcome must stand
+                self._reports += (self._published or report(amr, job_id),)
+                announce(amr, self._reports[-1], context, notifiers)
 
     def _detaches(self, amr: Slice) -> bool:
         """Embedded workers are this process's children, so only Hadoop can be left to work alone."""

@@ -8,7 +8,7 @@ from airflow.sdk import Context
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.model.verdict import Policy, replay_modes
+from airflow_amr.model.verdict import Policy, ReplayMode, replay_modes
 from airflow_amr.operators.arguments import is_known
 
 Notifier = Callable[[Context], None]
@@ -22,10 +22,11 @@ def setting(task: Any, name: str) -> Any:
     return task.partial_kwargs.get(name) if isinstance(task, MappedOperator) else getattr(task, name, None)
 
 
-def policy_of(accountability: Any, tamper_rate: Any, *replays: Any) -> Policy:
+def policy_of(accountability: Any, tamper_rate: Any, *replays: Any, slice_replay: ReplayMode = "confined") -> Policy:
     """From rendered values, of which None stands for the default. The first `replay` that is given counts."""
-    replay = next((each for each in replays if each is not None), True)
-    return Policy(_number("accountability", accountability), _number("tamper_rate", tamper_rate), replay_modes(replay))
+    replay = next((each for each in replays if each is not None), None)
+    modes = replay_modes(replay, slice_replay)
+    return Policy(_number("accountability", accountability), _number("tamper_rate", tamper_rate), modes)
 
 
 def check_unrendered_policy(accountability: Any, tamper_rate: Any, replay: Any = None) -> None:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import inspect
 from ast import literal_eval
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from airflow.sdk.exceptions import AirflowTaskTimeout
 from airflow.sdk.log import mask_secret
 
 from airflow_amr.model.drill import Drill
-from airflow_amr.model.errors import InputChangedError, OutageError, ProgramError, UsageError
+from airflow_amr.model.errors import AmrError, InputChangedError, OutageError, ProgramError, UsageError
 from airflow_amr.model.manifest import Owner
 from airflow_amr.model.verdict import Policy
 from airflow_amr.operators.arguments import ARGUMENTS, check_unrendered, command_words, credentials_in, is_known
@@ -132,22 +134,31 @@ class StreamingMapReduceOperator(SliceOperator):
     def execute(self, context: Context) -> Any:
         with self._airflow_errors():
             audit = self._audit_task(context)
-            policy = audit and self._first_policy(audit, context)
             with self._slice(self.amr_conn_id) as amr:
-                from airflow_amr.slice.submission import submit
+                from airflow_amr.slice.loop import stop_running
 
-                job_id = submit(
-                    amr,
-                    self._request(amr, context),
-                    _owner(context),
-                    policy,
-                    overwrite=_flag("overwrite", self.overwrite),
-                    drill=self._drill(),
-                    audit_task_id=audit.task_id if audit else "",
-                )
-                self.log.info("This is job %s. %s", job_id, self._drill() or "")
-                context["ti"].xcom_push(XCOM_KEY, self._ticket(amr, job_id))
-                return self._drive(amr, job_id, context)
+                try:
+                    return self._drive(amr, self._submit(amr, audit, context), context)
+                except AirflowTaskTimeout:
+                    with suppress(AmrError, OSError):
+                        stop_running(amr, _owner(context))
+                    raise
+
+    def _submit(self, amr: Slice, audit: Any, context: Context) -> str:
+        from airflow_amr.slice.submission import submit
+
+        job_id = submit(
+            amr,
+            self._request(amr, context),
+            _owner(context),
+            audit and self._first_policy(amr, audit, context),
+            overwrite=_flag("overwrite", self.overwrite),
+            drill=self._drill(),
+            audit_task_id=audit.task_id if audit else "",
+        )
+        self.log.info("This is job %s. %s", job_id, self._drill() or "")
+        context["ti"].xcom_push(XCOM_KEY, self._ticket(amr, job_id))
+        return job_id
 
     def _resume(self, context: Context, job_id: str) -> Any:
         with self._airflow_errors(), self._slice(self.amr_conn_id) as amr:
@@ -169,7 +180,8 @@ class StreamingMapReduceOperator(SliceOperator):
                     deadline=deadline_seconds(setting(audit, "deadline")),
                 )
             else:
-                done = finish(amr, job_id, detach=detach)
+                self._published = finish(amr, job_id, detach=detach)
+                done = self._published is not None
         if not done:
             self._defer_until_waves_end(amr, self.amr_conn_id, job_id)
         if self.audit:
@@ -208,7 +220,7 @@ class StreamingMapReduceOperator(SliceOperator):
         names = " and ".join(sorted(task.task_id for task in audits))
         raise UsageError(f"The job {self.task_id} is audited by {names}. Keep {'one' if self.audit else 'none'}.")
 
-    def _first_policy(self, audit: Any, context: Context) -> Policy:
+    def _first_policy(self, amr: Slice, audit: Any, context: Context) -> Policy:
         """For online audits. The audit task has the last word, and it alone can read what other tasks return."""
 
         def rendered(name: str) -> Any:
@@ -216,7 +228,8 @@ class StreamingMapReduceOperator(SliceOperator):
             knowable = isinstance(value, str | int | float) and "xcom_pull" not in str(value)
             return self.render_template(value, context) if knowable else None
 
-        return policy_of(rendered("accountability"), rendered("tamper_rate"), setting(audit, "replay"), self.replay)
+        given = (rendered("accountability"), rendered("tamper_rate"), setting(audit, "replay"), self.replay)
+        return policy_of(*given, slice_replay=amr.settings.replay)
 
 
 def _label(program: Any) -> Any:

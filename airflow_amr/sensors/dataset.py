@@ -1,4 +1,4 @@
-"""Waits for a path to be published, by any DAG or command, at no less than a given accountability."""
+"""Waits for a path to be published, by any DAG or command, after an audit of at least a given strength."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class AuditedDatasetSensor(BaseSensorOperator):
         *,
         path: str | Path,
         accountability: float | str = DEFAULT.accountability,
-        tamper_rate: float | str | None = None,
+        tamper_rate: float | str | None = DEFAULT.tamper_rate,
         amr_conn_id: str | None = None,
         deferrable: bool | None = None,
         **kwargs: Any,
@@ -48,9 +48,8 @@ class AuditedDatasetSensor(BaseSensorOperator):
 
         try:
             asked = policy_of(self.accountability, self.tamper_rate)
-            rate = None if self.tamper_rate is None else asked.tamper_rate
             with AmrHook(self.amr_conn_id).get_conn() as amr:
-                found = readiness(amr, refuse_in_url(str(self.path)), asked.accountability, rate)
+                found = readiness(amr, refuse_in_url(str(self.path)), asked.accountability, asked.tamper_rate)
         except UsageError as error:
             raise AirflowFailException(str(error)) from None
         except OutageError as error:

@@ -1,5 +1,6 @@
 """The signed head of the ledger's chain. It is kept in the slice's home, where the database's users cannot cut it."""
 
+import fcntl
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,15 +25,17 @@ def read_head(amr: Slice, keys: Sequence[PublicKey] | None) -> Head | None:
 def record_head(amr: Slice) -> None:
     """A head that the chain no longer reaches is the proof of that, so it is never replaced."""
     path, key = head_file(amr), amr.key
-    with amr.ledger.writing() as db:  # for the lock: an older head must not overwrite a newer one
+    path.parent.mkdir(exist_ok=True)
+    with (path.parent / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # an older head must not overwrite a newer one
         try:
             earlier = read_head(amr, None)
         except MalformedError:
             earlier = None
-        if earlier and not chain.reaches(db, earlier.length, earlier.hash):
-            log.error("The ledger has lost or changed entries that it once had. Run `amr verify --ledger`.")
-            return
-        head = Head(amr.ledger.id, *chain.head(db))
-        path.parent.mkdir(exist_ok=True)
+        with amr.ledger.reading() as db:
+            if earlier and not chain.reaches(db, earlier.length, earlier.hash):
+                log.error("The ledger has lost or changed entries that it once had. Run `amr verify --ledger`.")
+                return
+            head = Head(amr.ledger.id, *chain.head(db))
         path.with_suffix(".new").write_bytes(seal(head, {"chain": head.hash}, key))
         path.with_suffix(".new").replace(path)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -36,8 +37,6 @@ def refuse_overlap(output: str, inputs: Iterable[str], splits: Sequence[Split]) 
 def refuse_foreign(storage: Storage, output: str, owner: Owner, overwrite: bool) -> None:
     """Only a job's output may be replaced, and only by its owner or with `overwrite`."""
     filesystem, path = storage.locate(output)
-    if filesystems.scheme_of(output) not in ("file", "hdfs", "viewfs", "webhdfs", "swebhdfs"):
-        raise UsageError(f"Cannot publish to {output}: the swap needs atomic renames. Use a local folder or HDFS.")
     if filesystem.isfile(path):
         raise UsageError(f"The output {output} is a file. Give the path of a folder that does not exist yet.")
     names = storage.list_names(output)
@@ -60,19 +59,29 @@ def refuse_nested(storage: Storage, output: str) -> None:
             raise UsageError(f"The output {output} lies inside the published output {origin}{folder}. Choose another.")
 
 
-def refuse_unswappable(output: str) -> None:
-    """Find out now, and not when all the work is done, that a local output cannot be put in place."""
+def refuse_unswappable(storage: Storage, output: str) -> None:
+    """Find out now, and not when all the work is done, that an output cannot be put in place."""
+    if filesystems.scheme_of(output) not in ("file", "hdfs", "viewfs", "webhdfs", "swebhdfs"):
+        raise UsageError(f"Cannot publish to {output}: the swap needs atomic renames. Use a local folder or HDFS.")
+    origin, path = filesystems.split_origin(output)
+    filesystem = storage.locate(output)[0]
+    above = next((folder for folder in Path(path).parents if filesystem.exists(str(folder))), Path("/"))
+    if not filesystem.isdir(str(above)):
+        raise UsageError(f"{output} cannot be used: a part of that path is a file, not a folder. Choose another path.")
     if not filesystems.is_local(output):
+        probe = f"{origin}{above / f'.amr-{secrets.token_hex(8)}'}"  # only the NameNode knows who may write there
+        storage.make_folder(probe)
+        storage.remove(probe)
         return
     if os.path.ismount(output):
         raise UsageError(f"The output {output} is a mount point, which cannot be replaced. Use {output}/NAME.")
-    parent = next(folder for folder in Path(output).parents if folder.exists())
-    if parent.is_dir() and not os.access(parent, os.W_OK | os.X_OK):
-        raise UsageError(f"Cannot publish to {output}: this user may not write in {parent}. Choose another path.")
+    for folder in (above, Path(output)):  # moving a folder to another parent writes in it
+        if folder.is_dir() and not os.access(folder, os.W_OK | os.X_OK):
+            raise UsageError(f"Cannot publish to {output}: this user may not write in {folder}. Choose another path.")
 
 
-def take(db: Connection, output: str, owner: Owner, overwrite: bool) -> list[JobRecord]:
-    """Clear the way for a new job, and return the unfinished ones that can now never publish."""
+def in_the_way(db: Connection, output: str, owner: Owner, overwrite: bool) -> list[JobRecord]:
+    """The unfinished jobs that a new one would displace. It is refused if one of them must stay."""
     displaced = {record.plan.job.id: record for record in jobs.unfinished_for(db, owner)}
     for record in jobs.leasing(db, output):
         plan = record.plan
@@ -83,6 +92,12 @@ def take(db: Connection, output: str, owner: Owner, overwrite: bool) -> list[Job
                 f"The output {plan.output} is leased to {plan.owner} (job {plan.job.id}, {record.state}). {_WAY_OUT}"
             )
         displaced[plan.job.id] = record
-    for job_id in displaced:
-        jobs.set_state(db, job_id, "superseded", f"A later job, for {owner}, took its place.")
     return list(displaced.values())
+
+
+def take(db: Connection, output: str, owner: Owner, overwrite: bool) -> list[JobRecord]:
+    """Clear the way for a new job, and return the unfinished ones that have lost their lease."""
+    displaced = in_the_way(db, output, owner, overwrite)
+    for record in displaced:
+        jobs.set_state(db, record.plan.job.id, "superseded", f"A later job, for {owner}, took its place.")
+    return displaced

@@ -10,17 +10,19 @@ from typing import NamedTuple
 from airflow_amr.ledger import jobs, workers
 from airflow_amr.model.errors import AmrError, AuditError, DamagedError, OutageError, ProgramAtFaultError
 from airflow_amr.model.job import task_stage
+from airflow_amr.model.manifest import Owner
 from airflow_amr.model.plan import JobState
 from airflow_amr.model.verdict import Policy
 from airflow_amr.slice import blame
 from airflow_amr.slice.auditing import AuditorGroup
-from airflow_amr.slice.cleanup import discard, kill_waves
+from airflow_amr.slice.cleanup import kill_waves
 from airflow_amr.slice.decision import Audit, Decision, Situation, decide
 from airflow_amr.slice.dispatch import Dispatcher
 from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.publication import publish
-from airflow_amr.slice.slice import Slice
-from airflow_amr.slice.swap import recover
+from airflow_amr.slice.report import Report, report
+from airflow_amr.slice.slice import Slice, StoppedError
+from airflow_amr.slice.swap import discard_unless_published, recover
 from airflow_amr.slice.tracking import DisplacedError, TrackedJob
 from airflow_amr.slice.trial import Trials
 
@@ -34,10 +36,6 @@ class Progress(NamedTuple):
     reduces: int
     maps_accepted: int
     reduces_accepted: int
-
-
-class StoppedError(AmrError):
-    """Someone asked for the job to end."""
 
 
 def run_tasks(
@@ -66,19 +64,21 @@ def finish(
     detach: bool = False,
     deadline: float | None = None,
     on_progress: Callable[[Progress], None] | None = None,
-) -> bool:
+) -> Report | None:
     """Run and audit whatever is left, reroute, and publish. `policy` replaces the one that the job was submitted with.
 
-    It does nothing for a job that is already published. `detach` and `deadline` are as for `run_tasks`.
+    Returns the published job's report, which needs no ledger once the output is in place, or None on detaching. It does
+    nothing for a job that is already published. `detach` and `deadline` are as for `run_tasks`.
     """
     job = TrackedJob.take_over(amr, job_id)
     output = job.plan.output
     with storage_outages():
-        recover(amr, output)
+        recover(amr, output, driving=job_id)
     with amr.ledger.reading() as db:
-        if jobs.standing(db, job_id)[0] == "published":
-            log.info("Job %s has already published %s.", job_id, output)
-            return True
+        published = jobs.standing(db, job_id)[0] == "published"
+    if published:
+        log.info("Job %s has already published %s.", job_id, output)
+        return report(amr, job_id)
     policy = job.record.policy and (policy or job.record.policy)
     # In Airflow the audit is a task of its own, which can be cleared. Its job's files are kept for that.
     resumable = bool(policy and job.plan.owner.dag_id)
@@ -88,15 +88,15 @@ def finish(
             jobs.set_state(db, job_id, "running" if job.record.state == "running" else "staged")
         loop = _Loop(job, policy, auditing=True, deadline=deadline, on_progress=on_progress)
         while (decision := loop.run(detach)) is not None:
-            _check_stopping(amr)
+            amr.check_stopping()
             try:
-                publish(job, [decision.accepted[task] for task in job.attempts], policy)
+                outcome = publish(job, [decision.accepted[task] for task in job.attempts], policy)
             except DamagedError as error:
                 job.mark_damaged(error)
             else:
                 log.info("Published %s%s.", output, "" if policy else ", unaudited")
-                return True
-    return False
+                return outcome
+    return None
 
 
 def audit_share(
@@ -134,7 +134,16 @@ def stop(amr: Slice, job_id: str, holder: str | None = None) -> None:
     job = TrackedJob(amr, job_id) if holder else TrackedJob.take_over(amr, job_id)
     job.holder = holder or job.holder
     with suppress(DisplacedError):
-        _end(job, "failed" if job.record.state == "running" else "blocked", "The job was stopped.")
+        _end(job, "failed" if job.record.state == "running" else "blocked", str(StoppedError()))
+
+
+def stop_running(amr: Slice, owner: Owner) -> list[str]:
+    """End what this process was running for `owner`, and return the ids. An interruption can come between two calls."""
+    with amr.ledger.reading() as db:
+        running = [record.plan.job.id for record in jobs.unfinished_for(db, owner) if record.state == "running"]
+    for job_id in running:
+        stop(amr, job_id, amr.holder)
+    return running
 
 
 @contextmanager
@@ -157,7 +166,7 @@ def _ending_on_error(job: TrackedJob, state: JobState) -> Iterator[None]:
         with suppress(AmrError, OSError):
             if isinstance(error, AuditError) and not job.plan.owner.dag_id:
                 state = "blocked"
-            _end(job, state, str(error) if isinstance(error, AmrError) else "The job was stopped.")
+            _end(job, state, str(error) if isinstance(error, AmrError) else str(StoppedError()))
         raise
 
 
@@ -167,16 +176,24 @@ def _stopping_first(amr: Slice) -> Iterator[None]:
     try:
         yield
     except AmrError:
-        _check_stopping(amr)
+        amr.check_stopping()
         raise
 
 
 def _end(job: TrackedJob, state: JobState, message: str) -> None:
-    with job.writing() as db:
-        jobs.set_state(db, job.id, state, message)
+    try:
+        with job.writing() as db:
+            jobs.set_state(db, job.id, state, message)
+    except OutageError:
+        if not job.plan.owner.dag_id:  # nobody takes over a command's job, so its tasks must not outlive it
+            for wave in (wave for wave in job.waves.values() if wave.live):
+                job.amr.engine.kill(wave.id)
+        raise
     kill_waves(job.amr, job.plan)
     if state == "failed" or not job.plan.owner.dag_id:
-        discard(job.amr, job.plan)
+        discard_unless_published(job.amr, job.plan)
+    else:
+        recover(job.amr, job.plan.output, driving=job.id)
 
 
 def _follow(
@@ -192,18 +209,13 @@ def _follow(
     queue = secrets.SystemRandom().sample(audits, min(len(audits), _QUEUED_AUDITS))
     while True:
         job.amr.pool.wait(poll_seconds)
-        _check_stopping(job.amr)
+        job.amr.check_stopping()
         collect()
         if (left := until - time.monotonic()) <= 0:
             return
         queue = [audit for audit in queue if job.find(audit.attempt.name) is audit.attempt]
         auditors.start(queue)
         poll_seconds = min(poll_seconds, left)
-
-
-def _check_stopping(amr: Slice) -> None:
-    if amr.stopping.is_set():
-        raise StoppedError("The job was stopped.")
 
 
 def _decide(job: TrackedJob, policy: Policy | None, auditing: bool) -> tuple[Decision, frozenset[str]]:
@@ -256,7 +268,7 @@ class _Loop:
                 self._report(decision)
                 if decision.failure:
                     raise decision.failure
-                _check_stopping(job.amr)
+                job.amr.check_stopping()
                 dispatcher.keep_off(decision.barred | quarantined)
                 auditors.start(decision.audits)
                 spent = time.monotonic() - began

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import msgspec
 
 from airflow_amr.ledger import attempts, chain, datasets, jobs
 from airflow_amr.model.attempt import Attempt
-from airflow_amr.model.errors import DamagedError, MalformedError, OutageError
+from airflow_amr.model.errors import AmrError, DamagedError, MalformedError, OutageError
 from airflow_amr.model.job import task_index, task_stage
 from airflow_amr.model.manifest import (
     JOB_NAME,
@@ -29,11 +30,11 @@ from airflow_amr.model.value import Blob, digest_of
 from airflow_amr.model.verdict import Policy
 from airflow_amr.provenance.capture import Pages
 from airflow_amr.replay.rows import part_rows
-from airflow_amr.slice.cleanup import remove_work
 from airflow_amr.slice.head import record_head
 from airflow_amr.slice.lease import refuse_foreign
+from airflow_amr.slice.report import Report, report
 from airflow_amr.slice.settings import cores
-from airflow_amr.slice.swap import make_staged, recover, sibling, swap
+from airflow_amr.slice.swap import Swap, recover
 from airflow_amr.slice.tracking import TrackedJob
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import HashingWriter, blob_of, segment_chunks
@@ -50,34 +51,49 @@ _SMALL_WRITERS = 16
 """Closing a file on HDFS often waits half a second, so small files are written side by side."""
 
 
-def publish(job: TrackedJob, accepted: list[Attempt], policy: Policy | None) -> None:
-    """Raises DamagedError, having published nothing, if a worker's file no longer matches its receipt."""
-    amr, output = job.amr, job.plan.output
-    staged, swapping = sibling(output, job.id), False
+def publish(job: TrackedJob, accepted: list[Attempt], policy: Policy | None) -> Report:
+    """Whatever interrupts it, this returns if the new output is in place, and raises if the old one still is.
+
+    The error is DamagedError if a worker's file no longer matches its receipt.
+    """
+    amr, plan = job.amr, job.plan
+    swap = Swap(amr.storage, plan.output, job.id)
     try:
-        make_staged(amr.storage, staged, output, job.plan.properties)
+        swap.prepare(plan.properties)
         with ThreadPoolExecutor(_SMALL_WRITERS) as small:
-            dataset = _Staging(job, staged, policy).fill(accepted, small)
-        if filesystems.is_local(output) and amr.storage.exists(output):
-            _flush(Path(staged))  # the old output is about to go, so the new must survive a power cut
+            dataset = _Staging(job, swap.staged, policy).fill(accepted, small)
+        if filesystems.is_local(plan.output) and amr.storage.exists(plan.output):
+            _flush(Path(swap.staged))  # the old output is about to go, so the new must survive a power cut
         with job.writing() as db:
             jobs.update(db, job.id, dataset=dataset.digest)
-        with job.writing() as db:
-            refuse_foreign(
-                amr.storage, output, job.plan.owner, job.plan.overwrite
-            )  # something may have come since submission
-            swapping = True
-            swap(amr.storage, staged, output)
-            datasets.record_published(db, dataset)
-    finally:
-        if not swapping:
-            amr.storage.remove(staged)
+        refuse_foreign(amr.storage, plan.output, plan.owner, plan.overwrite)  # something may have come meanwhile
+        amr.check_stopping()
+        amr.committing.set()
+        swap.commit(dataset.digest)
+        return _record(job)
+    except BaseException as error:
+        if not swap.settle():
+            if isinstance(error, OSError | OutageError):  # as a job that takes this one's place makes it fail
+                with suppress(OutageError), amr.ledger.reading() as db:
+                    job.check_held(db)
+            raise
     try:
-        record_head(amr)
-        remove_work(amr.storage, dataset.manifest, keep_for_refinement=True)
-        recover(amr, output)
-    except OSError as error:
-        log.warning("%s is published, but clearing up failed: %s. `amr gc` will try again.", output, error)
+        return _record(job)
+    except (AmrError, OSError) as error:
+        log.warning(
+            "%s is published, but recording that or clearing up failed: %s. `amr gc`, or the next job that writes "
+            "there, will finish it.",
+            plan.output,
+            str(error).rstrip("."),
+        )
+    record = msgspec.structs.replace(job.record, state="published", policy=policy, message="", dataset=dataset.digest)
+    return Report(record, tuple(job.all_attempts()), datasets.record_of(dataset))
+
+
+def _record(job: TrackedJob) -> Report:
+    recover(job.amr, job.plan.output, driving=job.id)
+    record_head(job.amr)
+    return report(job.amr, job.id)
 
 
 def _flush(folder: Path) -> None:
@@ -170,6 +186,7 @@ class _Staging:
             hashing = None if writer.is_verbatim else HashingWriter(stream)
             try:
                 for records in writer.write(part_rows(self._storage, segment), hashing or stream):  # type: ignore[arg-type]
+                    self._job.amr.check_stopping()
                     rows += len(records.ids)
                     if self._policy:
                         pages.add(records)

@@ -7,6 +7,7 @@ from airflow_amr.ledger.datasets import DatasetRecord
 from airflow_amr.model.manifest import SUCCESS_NAME
 from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.slice import Slice
+from airflow_amr.slice.swap import catch_up
 from airflow_amr.storage.datasets import find_dataset
 from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.links import real_url
@@ -20,10 +21,11 @@ class Readiness(NamedTuple):
     """Why that will not do. Empty if it will."""
 
 
-def readiness(amr: Slice, path: str, accountability: float, tamper_rate: float | None) -> Readiness:
+def readiness(amr: Slice, path: str, accountability: float, tamper_rate: float) -> Readiness:
     with storage_outages():
         output = amr.locate(path)
         output = real_url(output)
+        catch_up(amr)
         with amr.ledger.reading() as db:
             record = datasets.current_at(db, output)
         if record is None:
@@ -31,7 +33,7 @@ def readiness(amr: Slice, path: str, accountability: float, tamper_rate: float |
         return Readiness(output, record.digest, _lack(amr.storage, record, accountability, tamper_rate))
 
 
-def _lack(storage: Storage, record: DatasetRecord, accountability: float, tamper_rate: float | None) -> str:
+def _lack(storage: Storage, record: DatasetRecord, accountability: float, tamper_rate: float) -> str:
     if record.accountability is None:
         return "it is unaudited"
     if record.accountability < accountability:
@@ -46,6 +48,6 @@ def _lack(storage: Storage, record: DatasetRecord, accountability: float, tamper
     if visible != {part.name: part.blob.size for part in dataset.manifest.parts}:
         return "its part files have changed since it was published"
     policy = dataset.manifest.policy
-    if policy and tamper_rate and policy.accountability < 1 and policy.tamper_rate > tamper_rate:
+    if policy and policy.accountability < 1 and policy.tamper_rate > tamper_rate:
         return f"it was audited for a tamper rate of {policy.tamper_rate}, above {tamper_rate}"
     return ""

@@ -20,6 +20,7 @@ _FROM_ENVIRONMENT = (
     "signing_key",
     "provenance",
     "retention_days",
+    "replay",
 )
 
 
@@ -39,6 +40,8 @@ class Settings(Value, forbid_unknown_fields=True):
     provenance: str = ""
     """A folder that keeps provenance apart from the outputs."""
     retention_days: float = 30
+    replay: Literal["confined", "unconfined"] = "confined"
+    """For the stages whose replay a job does not set."""
     cluster: ClusterSettings = ClusterSettings()
     storage: dict[str, dict[str, Any]] = {}
     """File systems' options, by scheme."""

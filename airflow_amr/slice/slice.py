@@ -13,7 +13,7 @@ import psutil
 
 from airflow_amr.engines.base import Engine
 from airflow_amr.engines.processes import ProcessPool
-from airflow_amr.model.errors import UsageError
+from airflow_amr.model.errors import AmrError, UsageError
 from airflow_amr.slice.settings import Settings, cores
 from airflow_amr.storage.filesystems import Storage
 
@@ -30,6 +30,13 @@ _PRELOADED = (
     "numpy.random",
     "concurrent.futures.thread",
 )
+
+
+class StoppedError(AmrError):
+    """Someone asked for the job to end."""
+
+    def __init__(self, message: str = "The job was stopped.") -> None:
+        super().__init__(message)
 
 
 class Slice:
@@ -63,6 +70,10 @@ class Slice:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def check_stopping(self) -> None:
+        if self.stopping.is_set():
+            raise StoppedError
+
     def close(self) -> None:
         for name in ("pool", "ledger"):
             if name in self.__dict__:
@@ -94,6 +105,10 @@ class Slice:
                 f"No job has run in {self}. {error} Set AMR_HOME to the home of the slice that you mean, and "
                 "AMR_LEDGER_URL if its ledger is shared."
             ) from None
+
+    @property
+    def opened_ledger(self) -> bool:
+        return "ledger" in self.__dict__
 
     @property
     def has_ledger(self) -> bool:

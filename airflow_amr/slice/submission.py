@@ -6,34 +6,38 @@ import secrets
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 
 from msgspec.structs import replace
 
-from airflow_amr.ledger import jobs
+from airflow_amr.ledger import jobs, workers
 from airflow_amr.model.drill import Drill
+from airflow_amr.model.errors import AmrError, UsageError
 from airflow_amr.model.job import InputFile, Job, Split
 from airflow_amr.model.manifest import Owner, Part
 from airflow_amr.model.plan import JobRecord, Plan
-from airflow_amr.model.recipe import Request
+from airflow_amr.model.recipe import Recipe, Request
 from airflow_amr.model.value import Blob, value_digest
 from airflow_amr.model.verdict import Policy
 from airflow_amr.planning.bundle import check_programs, write_bundle
 from airflow_amr.planning.dialect import parse
 from airflow_amr.planning.functions import Functions
 from airflow_amr.planning.splits import plan_splits
+from airflow_amr.replay import confine
 from airflow_amr.slice import lease
-from airflow_amr.slice.cleanup import discard
 from airflow_amr.slice.credentials import keep_credentials, keyed_digest
 from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.slice import Slice
-from airflow_amr.slice.swap import recover
+from airflow_amr.slice.swap import discard_unless_published, record_swap, recover
 from airflow_amr.storage.blobs import blob_of, copy_file, file_chunks
 from airflow_amr.storage.datasets import find_dataset
-from airflow_amr.storage.filesystems import Storage
+from airflow_amr.storage.filesystems import Storage, naming_full_disk
 from airflow_amr.storage.links import real_url
 
 log = logging.getLogger(__name__)
+
+_LISTED_WORKERS = 10
 
 
 def read_command(
@@ -58,6 +62,54 @@ def read_command(
     return request
 
 
+def check_request(
+    amr: Slice, request: Request, owner: Owner, policy: Policy | None, *, overwrite: bool, drill: Drill | None
+) -> tuple[Sequence[Split], str]:
+    """Refuse a job that cannot work, before it starts. Returns its splits and its output's real URL."""
+    if drill:
+        drill.check(request.recipe, policy)
+    refuse_unconfinable(request.recipe, policy)
+    check_programs(amr.storage, request, _search_path(amr, request))
+    splits, output = plan_splits(amr.storage, request), real_url(request.output)
+    lease.refuse_overlap(output, request.inputs, splits)
+    lease.refuse_unswappable(amr.storage, output)
+    lease.refuse_nested(amr.storage, output)
+    lease.refuse_foreign(amr.storage, output, owner, overwrite)
+    quarantined: frozenset[str] = frozenset()
+    if amr.has_ledger:
+        record_swap(amr, output)  # which ends that job's lease
+        with amr.ledger.reading() as db:
+            lease.in_the_way(db, output, owner, overwrite)
+            quarantined = workers.quarantined(db)
+    if drill:
+        _refuse_idle_drill(amr, drill, quarantined, splits)
+    return splits, output
+
+
+def refuse_unconfinable(recipe: Recipe, policy: Policy | None) -> None:
+    stages = (*recipe.map_stages, recipe.last_stage)
+    if policy and "confined" in map(policy.mode, stages) and (reason := confine.why_not()):
+        raise UsageError(
+            f"{reason} An audit runs the job's programs again, so whatever they write or send outside their folder "
+            'would happen twice. If that is safe, set replay="unconfined" (amr run --replay unconfined). To accept it '
+            "for every job of the slice, set replay in its connection, or AMR_REPLAY, to unconfined."
+        )
+
+
+def _refuse_idle_drill(amr: Slice, drill: Drill, quarantined: frozenset[str], splits: Sequence[Split]) -> None:
+    in_use = amr.workers_in_use(quarantined)
+    advice = f"Name one of these instead: {', '.join(in_use[:_LISTED_WORKERS])}." if in_use else "No worker is in use."
+    for name in drill.workers:
+        if name in quarantined:
+            raise UsageError(f"The drill would test nothing: {name} is in quarantine, and gets no tasks. {advice}")
+        if not amr.may_have_worker(name):
+            raise UsageError(f"The drill would test nothing: this slice has no worker named {name}. {advice}")
+    if set(drill.workers).isdisjoint(in_use):
+        raise UsageError(f"The drill would test nothing: no task would go to {' or '.join(drill.workers)}. {advice}")
+    if not splits:
+        raise UsageError("The drill would test nothing: the input holds no files. Give the job some input.")
+
+
 def submit(
     amr: Slice,
     request: Request,
@@ -72,18 +124,14 @@ def submit(
 
     With no `policy` the job is neither captured nor audited.
     """
-    if drill:
-        drill.check(request.recipe, policy)
     amr.key  # noqa: B018 (this refuses another slice's ledger)
-    with storage_outages(), tempfile.NamedTemporaryFile(dir=amr.pool.scratch) as snapshot:
-        check_programs(amr.storage, request, _search_path(amr, request))
-        splits = _with_datasets(amr.storage, plan_splits(amr.storage, request))
-        output = real_url(request.output)
-        lease.refuse_overlap(output, request.inputs, splits)
-        lease.refuse_unswappable(output)
-        lease.refuse_nested(amr.storage, output)
-        recover(amr, output)
-        lease.refuse_foreign(amr.storage, output, owner, overwrite)
+    with (
+        storage_outages(),
+        naming_full_disk(str(amr.pool.scratch)),
+        tempfile.NamedTemporaryFile(dir=amr.pool.scratch) as snapshot,
+    ):
+        planned, output = check_request(amr, request, owner, policy, overwrite=overwrite, drill=drill)
+        splits = _with_datasets(amr.storage, planned)
         write_bundle(amr.storage, request, snapshot)
         snapshot.flush()
         bundle = blob_of(file_chunks(amr.storage, snapshot.name))
@@ -107,29 +155,35 @@ def submit(
             overwrite,
             tuple(file.link for file in request.side_files if file.content is None),
         )
+        # By real path, so that a file's readers are found whichever link each came by.
+        files = {real_url(file.url): file.dataset for file in dict.fromkeys(split.file for split in splits)}
         with amr.ledger.writing() as db:
             displaced = lease.take(db, output, owner, overwrite)
-            jobs.add(db, JobRecord(plan, "running", policy, fingerprint, amr.holder), audit_task_id)
+            jobs.add(db, JobRecord(plan, "running", policy, fingerprint, amr.holder), audit_task_id, files)
         try:
+            recover(amr, output)
             for record in displaced:
-                discard(amr, record.plan)
+                discard_unless_published(amr, record.plan)
+            lease.refuse_foreign(amr.storage, output, owner, overwrite)  # recovery may have put an output there
             _make_folders(amr, plan, workers_user, snapshot.name, request.credentials)
         except BaseException:
-            with amr.ledger.writing() as db:
-                jobs.set_state(db, plan.job.id, "failed", "The job could not be set up.")
+            with suppress(AmrError, OSError):
+                with amr.ledger.writing() as db:
+                    jobs.set_state(db, plan.job.id, "failed", "The job could not be set up.")
+                discard_unless_published(amr, plan)
             raise
     return plan.job.id
 
 
 def _take_over_same(amr: Slice, owner: Owner, fingerprint: str) -> str | None:
-    """Finding and claiming are one transaction, or the trigger of a cleared task could stop the job in between."""
-    with amr.ledger.writing() as db:
-        for record in jobs.unfinished_for(db, owner):
-            plan = record.plan
-            set_up = amr.storage.exists(f"{plan.audit_folder}/{plan.job.bundle.digest}")
-            if set_up and record.state == "running" and record.fingerprint == fingerprint:
-                jobs.update(db, plan.job.id, holder=amr.holder)
-                return plan.job.id
+    with amr.ledger.reading() as db:
+        same = [record.plan for record in jobs.unfinished_for(db, owner) if record.fingerprint == fingerprint]
+    for plan in same:
+        if amr.storage.exists(f"{plan.audit_folder}/{plan.job.bundle.digest}"):
+            with amr.ledger.writing() as db:  # the trigger of a cleared task may have stopped the job meanwhile
+                if jobs.standing(db, plan.job.id)[0] == "running":
+                    jobs.update(db, plan.job.id, holder=amr.holder)
+                    return plan.job.id
     return None
 
 

@@ -27,10 +27,12 @@ class DatasetTrigger(SliceTrigger):
 
     def _has_news(self, amr: Slice) -> bool:
         from airflow_amr.ledger import datasets
+        from airflow_amr.slice.swap import catch_up
 
         self._looks += 1
         if not self.output:
             return self._looks > 1
+        catch_up(amr)
         with amr.ledger.reading() as db:
             current = datasets.current_at(db, self.output)
         return current is not None and current.digest != self.seen

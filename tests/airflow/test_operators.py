@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from airflow_amr.ledger import tables, workers
+from airflow_amr.model.verdict import Policy
+from airflow_amr.slice.swap import catch_up
 from tests.airflow.support import connection
 from tests.canaries import CANARY, CANARY_MAPPER, CANARY_OPTIONS, canary_output, files_with
-from tests.support import MAPPER, REDUCER, REPOSITORY, cheating, count_words, prose
+from tests.support import MAPPER, REDUCER, REPOSITORY, WORD_COUNT, cheating, count_words, prose
 
 TEXT = prose(3000, vocabulary=500)
 PUBLISHED = ["_SUCCESS", "_amr", "part-00000"]
@@ -144,6 +146,63 @@ def test_an_audit_retries_after_an_outage_and_runs_no_task_again(dags):
     """)
     assert (run.state, run.tries["count.audit"], dags.lines()) == ("success", 2, count_words(TEXT))
     assert [attempt.number for attempt in dags.last_report().attempts] == [0, 0, 0]
+
+
+INTERRUPTED = """
+    def interrupt(context):
+        import signal, sqlite3
+        from airflow_amr.ledger.database import Ledger
+        from airflow_amr.slice import publication, swap
+        real, execute, down = {function}, Ledger._execute_on_sqlite, []
+        def execute_unless_down(*arguments):
+            if down:
+                raise sqlite3.OperationalError("disk I/O error")
+            return execute(*arguments)
+        def interrupted(*arguments):
+            result = real(*arguments)
+            Path(HERE, "landed").touch()
+            {interruption}
+            return result
+        {function}, Ledger._execute_on_sqlite = interrupted, execute_unless_down
+    audit_args = {{"pre_execute": interrupt, "execution_timeout": timedelta(minutes=10)}}
+    audited_job("count", overwrite=True, outlets=[Asset("counts")], audit_args=audit_args, **COUNT)
+"""
+
+
+@pytest.mark.parametrize(
+    "interruption",
+    ["context['task'].on_kill()", "signal.raise_signal(signal.SIGALRM)", "down.append(True)"],
+    ids=["kill", "timeout", "ledger"],
+)
+@pytest.mark.parametrize(("function", "published"), [("publication._Staging.fill", False), ("swap.Swap.commit", True)])
+def test_an_interrupted_audit_succeeds_exactly_if_it_has_published(dags, interruption, function, published):
+    dags.word_count("old\n")
+    dags.run(WORD_COUNT)
+    dags.word_count("new\n")
+    run = dags.dag(INTERRUPTED.format(function=function, interruption=interruption))
+    assert (dags.folder / "landed").exists()
+    catch_up(dags.amr)
+    assert (run.states["count.audit"], dags.lines(), dags.last_report().published) == (
+        ("success", [b"new\t1"], True) if published else ("failed", [b"old\t1"], False)
+    )
+    assert not list(dags.folder.glob(".amr-*"))
+
+
+def test_a_job_is_refused_where_replays_cannot_be_confined_unless_it_or_its_slice_accepts_that(dags):
+    dags.word_count("a\n")
+    run = dags.dag(
+        """
+        from airflow_amr.replay import confine
+        confine.why_not = lambda: "This system cannot confine replays."
+        audited_job("refused", retries=1, **COUNT)
+        audited_job("own", replay="unconfined", **COUNT | {"output_path": HERE + "/own"})
+        audited_job("slices", amr_conn_id="lax", **COUNT)
+        """,
+        env=connection("lax", extra={"home": str(dags.home), "workers": 2, "replay": "unconfined"}),
+    )
+    assert [run.states[name] for name in ("refused.job", "own.audit", "slices.audit")] == ["failed", *["success"] * 2]
+    assert (run.tries["refused.job"], job_states(dags)) == (1, ["published"] * 2)
+    assert 'set replay="unconfined"' in run.log
 
 
 def test_an_audit_that_finds_another_ledger_gives_advice(dags):
@@ -279,6 +338,18 @@ def test_the_sensor_waits_for_enough_accountability(dags):
     assert [run.states[name] for name in ("poked", "deferred", "soft")] == ["failed", "failed", "skipped"]
     assert f"Waited 0.5 s for {dags.folder}/out, and its accountability is 0.99, below 0.9999." in run.log
     assert run.tries["deferred"] == 1
+
+
+def test_by_default_the_sensor_refuses_an_audit_for_a_higher_tamper_rate(dags):
+    dags.word_count(TEXT)
+    dags.run(WORD_COUNT, Policy(tamper_rate=0.6))
+    run = dags.dag("""
+        wait = dict(path=HERE + "/out", timeout=0.5, poke_interval=0.1)
+        AuditedDatasetSensor(task_id="default", **wait)
+        AuditedDatasetSensor(task_id="lenient", tamper_rate=0.6, **wait)
+    """)
+    assert run.states == {"default": "failed", "lenient": "success"}
+    assert "a tamper rate of 0.6, above 0.01" in run.log
 
 
 def test_the_sensor_waits_through_an_outage(dags):

@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from airflow_amr.ledger import tables
-from airflow_amr.model.errors import MalformedError, UsageError
+from airflow_amr.model.errors import MalformedError, OutageError, UsageError
 from airflow_amr.slice import standing
 from airflow_amr.slice.verification import check_ledger
 from tests.support import MAPPER, WORD_COUNT, Bench, cheating, prose
@@ -46,3 +46,16 @@ def test_a_conviction_its_reach_and_the_chain(tmp_path, ledger_url):
     with Bench(tmp_path / "tenant", ledger_url=ledger_url) as other, pytest.raises(UsageError, match="another signing"):
         other.word_count("a\n")
         other.run(WORD_COUNT)
+
+
+def test_a_locked_ledger_says_so_and_is_not_waited_for_once_the_slice_is_stopping(tmp_path, ledger_url):
+    with Bench(tmp_path, ledger_url=ledger_url) as holder, Bench(tmp_path, ledger_url=ledger_url) as waiter:
+        waiter.amr.stopping.set()
+        with (
+            holder.amr.ledger.writing(),
+            pytest.raises(OutageError, match="is locked by another process"),
+            waiter.amr.ledger.writing(),
+        ):
+            pass
+        with waiter.amr.ledger.writing() as db:
+            assert db.execute(tables.ledger.select()).one()

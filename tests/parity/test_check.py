@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from airflow_amr.model.verdict import Policy
 from airflow_amr.planning.dialect import parse
 from airflow_amr.slice.check import check_job
 from airflow_amr.storage.filesystems import LOCAL
@@ -25,11 +26,10 @@ from tests.support import MAPPER, WORD_COUNT, prose
         ("secondary-sort-with-unnamed-groups", "With -D amr.reduce.group.fields=1 it would be sampled"),
     ],
 )
-def test_forecasts_are_what_the_audit_finds(tmp_path, name, why):
+def test_forecasts_are_what_the_audit_finds(bench, tmp_path, name, why):
     write_files(tmp_path, side_files() | data_files())
-    forecasts = check_job(
-        LOCAL, parse(LOCAL, JOBS[name].arguments(tmp_path, "out"), files_base=str(tmp_path), data_base="/none")
-    )
+    request = parse(LOCAL, JOBS[name].arguments(tmp_path, "out"), files_base=str(tmp_path), data_base=str(tmp_path))
+    forecasts = check_job(bench.amr, request, Policy())
     expected = [{"exact": "sampled", "wide": "whole"}[spans] for spans in JOBS[name].spans.split()]
     assert [each.audit for each in forecasts] == expected
     assert why in " ".join(each.why for each in forecasts)

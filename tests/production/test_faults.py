@@ -1,6 +1,7 @@
 """Faults end in recovery or in an error that names them. None reads as cheating."""
 
 import os
+import resource
 import stat
 import subprocess
 import traceback
@@ -54,6 +55,17 @@ def test_a_full_disk_is_an_outage_that_keeps_the_old_output(bench, megabytes):
     assert done.stdout.replace("home\n", "") == "exit 0\nexit 2\nold\t1\nout\nexit 0\n"
     assert "No space left on device" in done.stderr or "disk is full" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_disk_that_is_too_full_for_the_jobs_files_is_named(bench):
+    bench.write("in.txt", "x\n")
+    bench.write("side", os.urandom(2 << 20))
+    done = bench.cli(
+        *("run", "-input", "in.txt", "-output", "out", "-mapper", "cat", "-files", "side"),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20)),
+    )
+    assert done.returncode == 2
+    assert f"File too large: '{bench.home}/scratch/" in done.stderr
 
 
 def test_an_unreadable_input_is_refused_by_name(bench):

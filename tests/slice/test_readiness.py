@@ -7,7 +7,7 @@ from tests.support import Bench
 COMMAND = "-input in.txt -output out -mapper cat -numReduceTasks 0 -D mapreduce.job.maps=1"
 
 
-def lack(bench, accountability=0.99, tamper_rate=None):
+def lack(bench, accountability=0.99, tamper_rate=0.05):
     return readiness(bench.amr, str(bench.folder / "out"), accountability, tamper_rate).lack
 
 
