@@ -10,6 +10,7 @@ import requests
 from airflow_amr.engines.hadoop.conf import write_properties
 from airflow_amr.ledger import workers
 from airflow_amr.model.cluster import UMASK
+from airflow_amr.slice.loop import finish
 from airflow_amr.storage.hadoop_site import read_site
 from tests.support import Bench
 from tools.cluster.layout import STORAGE
@@ -32,6 +33,12 @@ class ClusterBench(Bench):
     def command(self, programs, output="out", properties=()):
         defined = " ".join(f"-D {each}" for each in (f"mapreduce.job.tags={self.tag}", *properties))
         return f"{defined} {programs} -input {self.data}/in.txt -output {self.data}/{output}"
+
+    def start(self, command, **options):
+        """Submit a job's first wave, and return the job's id."""
+        job_id = self.submit(command, **options)
+        assert not finish(self.amr, job_id, detach=True)
+        return job_id
 
     def parts(self, output="out"):
         parts = {}
@@ -78,7 +85,7 @@ def master_host(application):
     return application["amHostHttpAddress"].partition(":")[0]
 
 
-def wait_for(condition, seconds=300):
+def wait_for(condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "waited in vain"

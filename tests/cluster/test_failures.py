@@ -30,12 +30,9 @@ def kill_node(cluster):
 
 
 def start(bench, mapper, *properties, programs=MAP_ONLY):
-    """Submit a job's first wave, and return the job's id."""
     bench.put(TEXT)
     bench.write("mapper.py", mapper)
-    job_id = bench.submit(bench.command(programs, properties=properties))
-    assert not finish(bench.amr, job_id, detach=True)
-    return job_id
+    return bench.start(bench.command(programs, properties=properties))
 
 
 def test_a_node_killed_mid_job_costs_no_correctness_even_with_the_master_on_it(bench, gate, kill_node):

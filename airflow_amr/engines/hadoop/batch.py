@@ -1,4 +1,4 @@
-"""The orders that one container runs, and what it reports through the master.
+"""The orders that one container runs.
 
 Each container costs a JVM, so a wave with more tasks than the cluster has room for runs several in each.
 """
@@ -7,35 +7,27 @@ import heapq
 import math
 from collections.abc import Sequence
 
-import msgspec
-
 from airflow_amr.model.job import Order
-from airflow_amr.model.value import Digest, Value
+from airflow_amr.model.value import Value, digest_of
 
 BATCHES_FILE = "batches.zip"
 """Holds each batch under the kind and number of the Hadoop task that runs it, such as `m0` or `r3`."""
 
-MAX_REASON_CHARACTERS = 2000
-MAX_STATUS_CHARACTERS = 1 << 20
-
 _TASKS_PER_CONTAINER = 32
 _BYTES_PER_CONTAINER = 256 << 20
 _START_COST_BYTES = 1 << 20
-_REPORT_PREFIX = "amr-report-1 "
 
 
 class Batch(Value):
+    wave: str
     orders: tuple[Order, ...]
     node_key: str
     hdfs: dict[str, str]
     """The part of Hadoop's configuration that an HDFS client needs."""
     standing_by: int = 0
     """For orders that still lack their segments, how many containers wait for them."""
-
-
-class Outcome(Value):
-    receipt: Digest | None = None
-    reason: str = ""
+    encrypted_credentials: bytes = b""
+    """In place of the orders' own, if the wave has hosts to avoid."""
 
 
 def count_containers(orders: Sequence[Order], room: int) -> int:
@@ -67,18 +59,6 @@ def _weight(order: Order) -> int:
     return size + _START_COST_BYTES
 
 
-def write_report(outcomes: Sequence[Outcome]) -> str:
-    return _REPORT_PREFIX + msgspec.json.encode(outcomes).decode()
-
-
-def read_report(status: str, expected: int) -> list[Outcome]:
-    """An outcome for each order of a batch. A status that is no such report is the reason that all were lost."""
-    status = status.removesuffix(" > sort").removesuffix(" > reduce")  # In a job with reduces, Hadoop adds the phase.
-    if status.startswith(_REPORT_PREFIX):
-        try:
-            outcomes = msgspec.json.decode(status.removeprefix(_REPORT_PREFIX), type=list[Outcome])
-        except (msgspec.DecodeError, RecursionError):
-            outcomes = []
-        if len(outcomes) == expected:
-            return [Outcome(outcome.receipt, outcome.reason[-MAX_REASON_CHARACTERS:]) for outcome in outcomes]
-    return [Outcome(reason=status[-MAX_REASON_CHARACTERS:] or "The container reported nothing.")] * expected
+def barring_mark(work: str, wave_id: str, worker: str) -> str:
+    """While this exists, the worker turns down the wave's orders. It is for a worker barred after the wave began."""
+    return f"{work}/barred-{wave_id}-{digest_of(worker.encode())}"

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from airflow_amr.engines.base import Wave, WaveStatus
 from airflow_amr.engines.hadoop import client, conf, standby
-from airflow_amr.engines.hadoop.batch import Batch, count_containers, count_standby_containers, share_out
+from airflow_amr.engines.hadoop.batch import Batch, barring_mark, count_containers, count_standby_containers, share_out
+from airflow_amr.engines.hadoop.credentials import encrypt_credentials
 from airflow_amr.engines.hadoop.follower import Follower
 from airflow_amr.engines.hadoop.properties import (
     chosen_properties,
     container_mb,
     eligible_nodes,
+    encrypts_credentials,
     standby_properties,
     wave_properties,
 )
@@ -48,6 +50,7 @@ class HadoopEngine:
         self._secret_for, self._site = secret_for, conf.load(settings)
         self._yarn = Yarn(self._site, settings.user or filesystems.login_user(), settings.ca_bundle)
         self._followers: dict[str, Follower] = {}
+        self._never_started: dict[str, WaveStatus] = {}
 
     def workers(self) -> frozenset[str]:
         hosts = frozenset(node.host for node in self._yarn.nodes())
@@ -68,6 +71,9 @@ class HadoopEngine:
             standby.hand_over(self._storage, wave.orders)
             return
         chosen, nodes = self._placement(wave)
+        if not nodes and wave.on:
+            self._never_started[wave.id] = WaveStatus((), done=True, reason=no_host_left(wave))
+            return
         if not nodes:
             raise OutageError(no_host_left(wave))
         memory_mb = container_mb(wave, chosen, self._site, nodes)
@@ -88,10 +94,17 @@ class HadoopEngine:
 
     def _batches(self, wave: Wave, chosen: dict[str, str], containers: int) -> list[Batch]:
         hdfs = {name: value for name, value in (self._site | chosen).items() if name.startswith(_HDFS_CLIENT)}
+        orders, encrypted = wave.orders, b""
+        if encrypts_credentials(wave):
+            encrypted = encrypt_credentials(self._credentials_key(wave), orders[0].credentials)
+            orders = tuple(order.given({}) for order in orders)
         return [
-            Batch(tuple(orders), self._settings.node_key, hdfs, containers if wave.is_standby else 0)
-            for orders in share_out(wave.orders, containers)
+            Batch(wave.id, tuple(share), self._settings.node_key, hdfs, containers if wave.is_standby else 0, encrypted)
+            for share in share_out(orders, containers)
         ]
+
+    def _credentials_key(self, wave: Wave) -> bytes:
+        return self._secret_for(f"credentials {wave.id}")
 
     def _start(self, wave: Wave, batches: list[Batch], reduces: list[Batch], properties: dict[str, str]) -> None:
         self._scratch.mkdir(parents=True, exist_ok=True)
@@ -124,18 +137,23 @@ class HadoopEngine:
         return bool(reduces) and not any(task.has_ended for task in reduces)
 
     def poll(self, wave: Wave) -> WaveStatus:
+        if wave.id in self._never_started:
+            return self._never_started[wave.id]
         if wave.id not in self._followers:
             chosen = chosen_properties(wave, self._settings.properties)
             self._followers[wave.id] = Follower(
                 wave,
                 self._yarn,
+                self._storage,
+                self._credentials_key(wave) if encrypts_credentials(wave) else None,
                 lambda application: why_stranded(wave, application, self._yarn, chosen, self._site),
                 lambda: self.kill(wave.id),
             )
         return self._followers[wave.id].poll()
 
     def keep_off(self, wave: Wave, workers: frozenset[str]) -> None:
-        raise NotImplementedError
+        for worker in workers:
+            self._storage.make_folder(barring_mark(wave.orders[0].job.work, wave.id, worker))
 
     def kill(self, wave_id: str) -> None:
         if wave_id in self._followers and self._followers[wave_id].done:

@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from airflow_amr.engines.base import Ended, Wave, WaveStatus
-from airflow_amr.engines.hadoop.batch import MAX_REASON_CHARACTERS, Outcome, read_report, share_out
+from airflow_amr.engines.hadoop import credentials
+from airflow_amr.engines.hadoop.batch import share_out
+from airflow_amr.engines.hadoop.report import MAX_REASON_CHARACTERS, Outcome, read_report
 from airflow_amr.engines.hadoop.yarn import Application, Attempt, Task, Yarn
 from airflow_amr.model.errors import OutageError
 from airflow_amr.model.job import Order
+from airflow_amr.storage.filesystems import Storage
 
 log = logging.getLogger(__name__)
 
@@ -18,18 +21,29 @@ _ROUND_SECONDS = 5
 """How often to log progress and look for hosts."""
 _GRACE_SECONDS = 20
 """How long nodes may take to rejoin a restarted ResourceManager, and history to appear."""
+_ONE_HOST_GRACE_SECONDS = 60
+"""On a busy cluster, any one host is often full for a while."""
 _OUTAGE_SECONDS = 60
 _SETTLE_SECONDS = 0.5
 
 
 class Follower:
     def __init__(
-        self, wave: Wave, yarn: Yarn, why_stranded: Callable[[Application], str | None], kill: Callable[[], None]
+        self,
+        wave: Wave,
+        yarn: Yarn,
+        storage: Storage,
+        credentials_key: bytes | None,
+        why_stranded: Callable[[Application], str | None],
+        kill: Callable[[], None],
     ) -> None:
+        self._storage, self._work, self._credentials_key = storage, wave.orders[0].job.work, credentials_key
+        self._answered: set[str] = set()
+        self._stuck_since: float | None = None
         self._wave, self._yarn, self._why_stranded, self._kill = wave, yarn, why_stranded, kill
         self._ended: dict[int, list[Ended]] = {}
         self._status = WaveStatus((), done=False)
-        self._began = self._last_round = self._last_hope = self._last_answer = time.monotonic()
+        self._began = self._last_round = self._last_answer = time.monotonic()
         self._next_poll = 0.0
         self._said = ""
         self._tracked = False
@@ -54,10 +68,12 @@ class Follower:
         """A job outlives a ResourceManager's failover, and so should whoever follows it."""
         try:
             reason = self._look()
-        except OutageError:
-            if time.monotonic() - self._last_answer > _OUTAGE_SECONDS:
+        except (OutageError, OSError) as error:
+            if time.monotonic() - self._last_answer <= _OUTAGE_SECONDS:
+                return None
+            if isinstance(error, OutageError):
                 raise
-            return None
+            raise OutageError(f"Cannot use the job's work folder: {error}. Is HDFS running?") from error
         self._last_answer = time.monotonic()
         return reason
 
@@ -74,17 +90,22 @@ class Follower:
         if application != self._application:
             self._application, self._last_change = application, time.monotonic()
         # A question through the proxy is costly, and a task's end shows in its application's progress or containers.
-        if application.is_live and not is_round and time.monotonic() - self._last_change > _SETTLE_SECONDS:
+        # A request for the credentials does not.
+        is_quiet = time.monotonic() - self._last_change > _SETTLE_SECONDS and not self._credentials_key
+        if application.is_live and is_quiet and not is_round:
             return None
         tasks = self._yarn.tasks(application, "r" if self._wave.is_standby else "m")
-        finished = [task for task in tasks if task.has_ended and task.number not in self._ended]
+        if self._credentials_key and application.is_live:
+            self._answer_requests(application, tasks, self._credentials_key)
+        unseen = set(range(len(tasks))) - self._ended.keys()
+        finished = [task for task in tasks if task.has_ended and task.number in unseen]
         if finished:
             batches = share_out(self._as_shipped(), len(tasks))
             for task in finished:
                 self._take(application, task, batches[task.number])
         if tasks and len(self._ended) == len(tasks):
             return ""
-        if application.state == "FINISHED" and not tasks and self._has_hope():
+        if application.state == "FINISHED" and not tasks and not self._stuck_for(_GRACE_SECONDS):
             return None
         if not application.is_live:
             unrecorded = "" if tasks else " The history server has no record of it."
@@ -94,6 +115,21 @@ class Follower:
             self._log_progress(application, tasks)
             return self._end_if_stranded(application)
         return None
+
+    def _answer_requests(self, application: Application, tasks: Sequence[Task], key: bytes) -> None:
+        for task in tasks:
+            request = credentials.request_in(task.status)
+            if not request or request in self._answered or task.has_ended:
+                continue
+            for attempt in self._yarn.attempts(application, task):
+                host = self._host(application, attempt)
+                if credentials.request_in(attempt.status) == request and host and host not in self._wave.avoid:
+                    credentials.answer(self._storage, self._work, request, key)
+                    self._answered.add(request)
+
+    def _host(self, application: Application, attempt: Attempt) -> str:
+        """A master that runs the task itself is the worker, so only the ResourceManager may say where that is."""
+        return application.master_host if self._wave.on else attempt.host
 
     def _as_shipped(self) -> Sequence[Order]:
         orders = self._wave.orders
@@ -110,13 +146,20 @@ class Follower:
             return
         for attempt in failed:
             log.info("Hadoop's %s on %s is %s: %s", attempt.id, attempt.host, attempt.state, _diagnosis(attempt))
-        if task.state == "SUCCEEDED":
-            outcomes = read_report(record.status, len(orders))
+        host = self._host(application, record)
+        if task.state == "SUCCEEDED" and record.host != host:
+            reason = (
+                f"The task had to run in its master on {host}, and ran on {record.host}. "
+                "Check that the cluster lets jobs set mapreduce.job.ubertask.enable."
+            )
+            outcomes = [Outcome(reason=reason)] * len(orders)
+        elif task.state == "SUCCEEDED":
+            outcomes = read_report(self._storage, self._work, record.status, len(orders))
         else:
             outcomes = [Outcome(reason=_diagnosis(record))] * len(orders)
         times = (record.start_time / 1000 or None, record.finish_time / 1000 or None)
         self._ended[task.number] = [
-            Ended(order.attempt, record.host, outcome.receipt, outcome.reason, *times)
+            Ended(order.attempt, host, outcome.receipt, outcome.reason, *times)
             for order, outcome in zip(orders, outcomes, strict=True)
         ]
 
@@ -134,14 +177,16 @@ class Follower:
     def _end_if_stranded(self, application: Application) -> str | None:
         reason = self._why_stranded(application)
         if not reason:
-            self._last_hope = time.monotonic()
-        if self._has_hope():
+            self._stuck_since = None
+        if not reason or not self._stuck_for(_ONE_HOST_GRACE_SECONDS if self._wave.on else _GRACE_SECONDS):
             return None
         self._kill()
         return reason
 
-    def _has_hope(self) -> bool:
-        return time.monotonic() - self._last_hope < _GRACE_SECONDS
+    def _stuck_for(self, seconds: float) -> bool:
+        """Counted from the first sight of it, so that after a pause in polling one glimpse is not enough."""
+        self._stuck_since = self._stuck_since or time.monotonic()
+        return time.monotonic() - self._stuck_since >= seconds
 
 
 def _diagnosis(attempt: Attempt) -> str:

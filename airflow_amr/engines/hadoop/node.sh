@@ -14,6 +14,7 @@ code=$?
 sed 's/^/amr: /' node.log >&2
 
 # Only a task that succeeds gets its last status to the master, so this is how a node says what went wrong.
+# Hadoop keeps the first 1,024 characters, and the cause is in the log's last ones.
 if [ $code -ne 0 ]; then
-  echo "reporter:status:$1 ended with code $code on $NM_HOST: $(tail -c 1500 node.log | tr '\r\n' '  ')" >&2
+  echo "reporter:status:$1 ended with code $code on $NM_HOST: $(tail -c 700 node.log | tr '\r\n' '  ')" >&2
 fi

@@ -30,7 +30,9 @@ _OWN_FILES = (
     "engines/__init__.py",
     "engines/hadoop/__init__.py",
     "engines/hadoop/batch.py",
+    "engines/hadoop/credentials.py",
     "engines/hadoop/node.py",
+    "engines/hadoop/report.py",
     "engines/hadoop/standby.py",
 )
 _UNUSED_FOLDERS = {"..", "__pycache__", "tests", "include", "f2py", "distutils", "_pyinstaller", "licenses"}

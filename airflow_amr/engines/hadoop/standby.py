@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from airflow_amr.model.errors import DamagedError
+from airflow_amr.model.errors import DamagedError, OutageError
 from airflow_amr.model.job import Order, Segment
 from airflow_amr.storage.filesystems import Storage
 
@@ -41,12 +41,12 @@ def is_handed_over(storage: Storage, orders: Sequence[Order]) -> bool:
     return storage.exists(_url(orders[0]))
 
 
-def await_segments(storage: Storage, orders: Sequence[Order], containers: int) -> list[Order] | None:
-    """The orders with their segments, or None if those did not come. All of the `containers` ask the NameNode."""
+def await_segments(storage: Storage, orders: Sequence[Order], containers: int) -> list[Order]:
+    """The orders with their segments, if those come in time. All of the `containers` ask the NameNode."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not is_handed_over(storage, orders):
         if time.monotonic() > deadline:
-            return None
+            raise OutageError(f"Gave up its container, since the maps were not accepted within {PATIENCE_SECONDS} s.")
         time.sleep(max(containers / _QUESTIONS_PER_SECOND, 0.1))
     with storage.open_read(_url(orders[0])) as file, zipfile.ZipFile(file) as archive:
         texts = (archive.open(order.attempt).read(_MOST_BYTES) for order in orders)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from airflow_amr.engines.base import Wave
-from airflow_amr.engines.hadoop.properties import WAVE_TAG, container_mb, eligible_nodes
+from airflow_amr.engines.hadoop.properties import WAVE_TAG, container_mb, eligible_nodes, master_mb
 from airflow_amr.engines.hadoop.yarn import Application, Node, Yarn
 
 
@@ -13,12 +13,14 @@ def why_stranded(
 ) -> str | None:
     """None if the wave can get on, even if only once other jobs have."""
     eligible = eligible_nodes(yarn.nodes(), wave, {**site, **chosen})
+    if wave.on:
+        return _why_not_placed(wave, application, eligible, chosen, site)
     # Without barred hosts, Hadoop ignores a blacklist that has grown too long.
     blacklist = yarn.blacklist(application) if wave.avoid else set()
     usable = [node for node in eligible if node.host not in blacklist]
     if not usable:
         return no_host_left(wave, [node.host for node in eligible])
-    if application.running_containers != 1:
+    if not application.is_waiting_for_room:
         return None
     needed_mb = container_mb(wave, chosen, site, eligible)
     if any(node.free_mb >= needed_mb for node in usable) or not must_yield(application, usable, yarn.running_jobs()):
@@ -27,13 +29,25 @@ def why_stranded(
     return f"No host has room for a container of {needed_mb} MB: masters that wait for room have filled {hosts}."
 
 
+def _why_not_placed(
+    wave: Wave, application: Application, nodes: Sequence[Node], chosen: Mapping[str, str], site: Mapping[str, str]
+) -> str | None:
+    """For a wave on one host, which gives up rather than wait for whatever fills that host."""
+    if not nodes:
+        return no_host_left(wave)
+    needed_mb = master_mb(container_mb(wave, chosen, site, nodes), site, nodes)
+    if application.running_containers > 0 or any(node.free_mb >= needed_mb for node in nodes):
+        return None
+    return f"{wave.on} has no room for a container of {needed_mb} MB, since other applications have filled it."
+
+
 def must_yield(application: Application, nodes: Sequence[Node], running: Sequence[Application]) -> bool:
     """Whether the nodes hold nothing but idle masters, and this is the youngest wave among them."""
     hosts = {node.host for node in nodes}
     idle = [
         each
         for each in running
-        if each.running_containers == 1 and (each.master_host in hosts or each.id == application.id)
+        if each.is_waiting_for_room and (each.master_host in hosts or each.id == application.id)
     ]
     masters = Counter(each.master_host for each in idle)
     waves = [each.id for each in idle if WAVE_TAG in each.application_tags.split(",")]
@@ -41,6 +55,8 @@ def must_yield(application: Application, nodes: Sequence[Node], running: Sequenc
 
 
 def no_host_left(wave: Wave, failing: Collection[str] = ()) -> str:
+    if wave.on:
+        return f"{wave.on} has no running NodeManager that this job may use."
     causes = [("Barred", wave.avoid), ("Containers failed on", failing)]
     named = "".join(f" {cause}: {', '.join(sorted(hosts))}." for cause, hosts in causes if hosts)
     return f"No host is left for this job.{named} No other NodeManager that it may use is running."

@@ -1,7 +1,7 @@
 """The REST interfaces of the ResourceManager, a job's master and the history server."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import requests
@@ -34,6 +34,10 @@ class Node(_Reply):
         return "".join(self.node_labels)
 
 
+class _Request(_Reply):
+    num_containers: int = 0
+
+
 class Application(_Reply):
     id: str
     state: str
@@ -45,6 +49,13 @@ class Application(_Reply):
     running_containers: int = 0
     progress: float = 0
     user: str = ""
+    resource_requests: list[_Request] | _Request = []
+
+    @property
+    def is_waiting_for_room(self) -> bool:
+        """Whether its master is all that runs, and has asked for more. One that is starting or ending has not."""
+        requests = self.resource_requests if isinstance(self.resource_requests, list) else [self.resource_requests]
+        return self.running_containers == 1 and any(request.num_containers for request in requests)
 
     @property
     def master_host(self) -> str:
@@ -60,7 +71,7 @@ class Application(_Reply):
 
 
 class Task(_Reply):
-    id: str
+    id: Annotated[str, msgspec.Meta(pattern=r"\Atask_[0-9_]+_[mr]_[0-9]{1,9}\Z")]
     state: str
     successful_attempt: str = ""
     status: str = ""
@@ -134,11 +145,19 @@ class Yarn:
 
     def tasks(self, application: Application, kind: Literal["m", "r"]) -> list[Task]:
         """Its maps or its reduces. Empty while the master is starting or ending, and for a job that left no history."""
-        return _listed(self._ask_about_job(application, "tasks", type=kind), "tasks", "task", Task)
+        return self._job_list(application, "tasks", "task", Task, "tasks", type=kind)
 
     def attempts(self, application: Application, task: Task) -> list[Attempt]:
-        reply = self._ask_about_job(application, f"tasks/{task.id}/attempts")
-        return _listed(reply, "taskAttempts", "taskAttempt", Attempt)
+        return self._job_list(application, "taskAttempts", "taskAttempt", Attempt, f"tasks/{task.id}/attempts")
+
+    def _job_list(
+        self, application: Application, outer: str, inner: str, kind: type[R], path: str, **query: str
+    ) -> list[R]:
+        """In a trial the master runs on the suspect, so an answer that makes no sense counts as none."""
+        try:
+            return _listed(self._ask_about_job(application, path, **query), outer, inner, kind)
+        except (msgspec.ValidationError, requests.JSONDecodeError, AttributeError, RecursionError):
+            return []
 
     def _ask_manager(self, method: str, path: str, body: object = None, **query: str) -> Any:
         failures = []

@@ -35,7 +35,8 @@ def test_every_reduce_task_gets_a_waking_key(containers):
 
 def test_a_container_takes_the_segments_of_its_own_orders(orders, monkeypatch):
     monkeypatch.setattr(standby, "PATIENCE_SECONDS", 0)
-    assert standby.await_segments(LOCAL, orders, 1) is None
+    with pytest.raises(OutageError, match="Gave up its container"):
+        standby.await_segments(LOCAL, orders, 1)
     whole = [reading(order, f"m-00000.0/{order.task[-1] * 64}") for order in orders]
     standby.hand_over(LOCAL, whole)
     assert standby.await_segments(LOCAL, orders[1:], 1) == whole[1:]

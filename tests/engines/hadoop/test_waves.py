@@ -2,23 +2,22 @@
 
 import random
 
+import msgspec
 import pytest
+from msgspec.structs import replace
 
 from airflow_amr.engines.base import Wave
 from airflow_amr.engines.hadoop.batch import (
-    Outcome,
     count_containers,
     count_standby_containers,
-    read_report,
     share_out,
-    write_report,
 )
 from airflow_amr.engines.hadoop.properties import chosen_properties, container_mb, eligible_nodes, wave_properties
 from airflow_amr.engines.hadoop.stranding import must_yield
 from airflow_amr.engines.hadoop.yarn import Application, Node
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import InputFile, Job, Order, Split, task_name
-from airflow_amr.model.recipe import Program, Recipe
+from airflow_amr.model.recipe import Program, Recipe, placeholder
 from airflow_amr.model.value import Blob
 
 MB = 1 << 20
@@ -69,24 +68,6 @@ def test_reduces_stand_by_only_if_their_containers_fit_at_once(sizes, reducers, 
     assert count_standby_containers(reduces, maps(sizes), room) == expected
 
 
-@pytest.mark.parametrize("phase", ["", " > sort", " > reduce"])
-def test_a_report_survives_as_one_line(phase):
-    outcomes = [Outcome(DIGEST), Outcome(reason="Traceback\r\n é")]
-    assert len(write_report(outcomes).splitlines()) == 1
-    assert read_report(write_report(outcomes) + phase, 2) == outcomes
-
-
-@pytest.mark.parametrize(
-    "status",
-    ["", "python3.11: not found", write_report([Outcome(DIGEST)]), write_report([Outcome("../x")] * 2), "x" * 9999],
-    ids=range(5),
-)
-def test_any_other_status_loses_the_batch(status):
-    outcomes = read_report(status, 2)
-    assert [outcome.receipt for outcome in outcomes] == [None, None]
-    assert 0 < len(outcomes[0].reason) <= 2000
-
-
 def test_properties_for_the_cluster_pass_and_those_of_the_computation_do_not():
     passed = {"mapreduce.job.queuename": "reports", "mapreduce.map.memory.mb": "512", "site.billing": "a b=c"}
     kept = {
@@ -129,11 +110,34 @@ def test_a_sites_garbage_collector_is_not_doubled():
     assert "SerialGC" in properties["yarn.app.mapreduce.am.command-opts"]
 
 
-def test_only_the_youngest_wave_yields_and_only_when_idle_masters_fill_the_hosts():
-    def job(name, tags="w,amr-wave", containers=1):
-        return Application(name, "RUNNING", 0, "", "", tags, "a:8041", containers)
+def test_a_wave_on_one_host_runs_in_a_master_that_has_what_the_task_asked_for():
+    wave = Wave("w", maps([1]), on="gpu")
+    asked = {"node-label-expression": "gpu", "cpu.vcores": "3", "resource.yarn.io/gpu": "1", "env": "A=b"}
+    chosen = {f"mapreduce.map.{name}": value for name, value in asked.items()}
+    properties = wave_properties(wave, chosen, {}, eligible_nodes(NODES, wave, chosen), 1024)
+    names = ("resource.mb", "resource.cpu-vcores", "resource.yarn.io/gpu", "env")
+    assert [properties[f"yarn.app.mapreduce.am.{name}"] for name in names] == ["1280", "3", "1", "A=b"]
+    assert properties["mapreduce.job.am.node-label-expression"] == "gpu"
+    assert properties["mapreduce.job.am.strict-locality"] == "/r2/gpu"
+
+
+def test_a_jvm_option_that_holds_a_credential_is_left_out():
+    job = replace(JOB, recipe=replace(JOB.recipe, credentials=("pw",)))
+    options = f"-Xmx1g -Dpw={placeholder('pw')} -Dlogin='bob {placeholder('pw')} x' -Da=b"
+    wave = Wave(
+        "w", (Order(job, "r-00000", 0).given({"pw": "hunter2"}),), properties={"mapred.child.java.opts": options}
+    )
+    assert chosen_properties(wave, {})["mapred.child.java.opts"].split() == ["-Xmx1g", "-Da=b"]
+
+
+def test_only_the_youngest_wave_yields_and_only_when_masters_that_wait_fill_the_hosts():
+    def job(name, tags="w,amr-wave", containers=1, wanted=1):
+        running = {"runningContainers": containers, "resourceRequests": [{"numContainers": wanted}]}
+        fields = {"id": name, "state": "RUNNING", "startedTime": 0, "applicationTags": tags, "masterNodeId": "a:8041"}
+        return msgspec.convert(fields | running, Application)
 
     old, young, foreign = job("old"), job("young"), job("foreign", tags="")
     full = [Node("a", "/r", 1536, 512, num_containers=3)]
     assert [must_yield(each, full, [old, young, foreign]) for each in (old, young)] == [False, True]
-    assert not must_yield(young, full, [job("old", containers=2), young])
+    assert not must_yield(young, full, [job("old", containers=2), young, foreign])
+    assert not must_yield(young, full, [job("old", wanted=0), young, foreign])

@@ -1,0 +1,100 @@
+"""Which hosts get a wave's tasks, and its credentials."""
+
+import zipfile
+
+import pytest
+from msgspec.structs import replace
+
+from airflow_amr.engines.base import Wave
+from airflow_amr.engines.hadoop import follower
+from airflow_amr.model.drill import Drill
+from airflow_amr.model.job import Order
+from airflow_amr.slice.loop import finish
+from airflow_amr.slice.report import report
+from airflow_amr.slice.tracking import TrackedJob
+from tests.cluster.support import MAP_ONLY, MAP_REDUCE, ClusterBench, master_host, wait_for
+from tests.support import MAPPER, REDUCER, count_words, prose
+from tools.cluster.layout import STORAGE
+
+pytestmark = pytest.mark.cluster
+
+TEXT = prose(300)
+SECRET = "correct-horse-battery"
+
+
+def first_maps(bench, mapper, count):
+    """The orders of a job that nothing drives, for waves that a test gives to the engine itself."""
+    bench.put(TEXT)
+    bench.write("mapper.py", mapper)
+    plan = TrackedJob(bench.amr, bench.submit(bench.command(MAP_ONLY, properties=[f"mapreduce.job.maps={count}"]))).plan
+    orders = tuple(Order(plan.job, task, 0, split) for task, split in zip(plan.maps, plan.splits, strict=True))
+    return Wave(f"{bench.tag}-0", orders, properties=plan.properties)
+
+
+def end_of(engine, wave):
+    wait_for(lambda: engine.poll(wave).done)
+    return engine.poll(wave)
+
+
+def test_a_wave_on_a_host_that_is_full_or_down_is_lost_and_a_live_one_can_be_attached_and_killed(
+    bench, gate, monkeypatch
+):
+    monkeypatch.setattr(follower, "_ONE_HOST_GRACE_SECONDS", 1)
+    engine, first = bench.amr.engine, replace(first_maps(bench, gate.before(MAPPER), 1), on="node2")
+    engine.submit(first)
+    assert list(wait_for(gate.waiting)) == ["node2"]
+    for host, reason in (("node2", "node2 has no room"), ("node9", "node9 has no running NodeManager")):
+        engine.submit(wave := replace(first, id=f"{bench.tag}-{host}", on=host))
+        status = end_of(engine, wave)
+        assert (status.ended, reason in status.reason) == ((), True)
+    with ClusterBench(bench.folder, bench.data) as retry:
+        assert retry.amr.engine.attach(first)
+        assert not retry.amr.engine.poll(first).done
+        retry.amr.engine.kill(first.id)
+    assert "is KILLED" in end_of(engine, first).reason
+
+
+def test_a_worker_that_is_barred_during_a_wave_turns_down_its_queued_tasks(bench, gate):
+    engine, wave = bench.amr.engine, first_maps(bench, gate.before(MAPPER), 9)
+    engine.submit(wave)
+    wait_for(lambda: len(gate.waiting()) == 3)
+    engine.keep_off(wave, frozenset({"node2"}))
+    gate.open()
+    ended = end_of(engine, wave).ended
+    assert [each.worker for each in ended if not each.receipt] == ["node2"] * 2
+    assert {each.reason for each in ended} == {"", "node2 was barred before the task began."}
+    assert len(ended) == 9
+
+
+def test_a_drill_is_convicted_within_its_job(bench):
+    bench.put(TEXT)
+    bench.word_count("")
+    outcome = bench.run(bench.command(MAP_REDUCE, properties=["mapreduce.job.maps=1"]), drill=Drill(("node3",)))
+    assert (outcome.convicted, bench.standings()) == (["node3"], {"node3": "quarantined"})
+    assert bench.lines() == count_words(TEXT)
+
+
+def test_a_barred_host_is_sent_no_credentials_and_the_others_get_them(bench, gate):
+    bench.quarantine("node1")
+    bench.put(TEXT)
+    check = f"import os\nassert os.environ['API_TOKEN'] == {SECRET[::-1]!r}[::-1]\n"
+    bench.word_count("", gate.before(check + MAPPER), check + REDUCER)
+    properties = ["mapreduce.job.maps=2", f"mapreduce.map.java.opts=-DkeyStorePassword={SECRET}"]
+    job_id = bench.start(bench.command(f"-cmdenv API_TOKEN={SECRET} {MAP_REDUCE}", properties=properties))
+    wait_for(lambda: finish(bench.amr, job_id, detach=True) or gate.waiting())
+
+    # YARN copies these to any host on which it starts a container.
+    (application,) = bench.applications()
+    job = application["id"].replace("application", "job")
+    filesystem, staging = STORAGE.locate(f"hdfs://localhost:8020/tmp/staging/{application['user']}/.staging/{job}")
+    with filesystem.open(f"{staging}/files/batches.zip") as file, zipfile.ZipFile(file) as batches:
+        sent = [*map(batches.read, batches.namelist()), filesystem.cat_file(f"{staging}/job.xml")]
+    assert [(b"API_TOKEN" in each, SECRET.encode() in each) for each in sent[:-1]] == [(True, False)] * 4
+    assert SECRET.encode() not in sent[-1]
+
+    gate.open()
+    finish(bench.amr, job_id)
+    attempts = report(bench.amr, job_id).attempts
+    assert [attempt.state for attempt in attempts] == ["passed"] * 4
+    assert "node1" not in {master_host(application), *(attempt.worker for attempt in attempts)}
+    assert (bench.lines(), len(bench.applications())) == (count_words(TEXT), 1)
