@@ -20,6 +20,7 @@ pytestmark = pytest.mark.cluster
 
 TEXT = prose(300)
 SECRET = "correct-horse-battery"
+NEEDS_SECRET = f"import os\nassert os.environ['API_TOKEN'] == {SECRET!r}\n"
 
 
 def first_maps(bench, mapper, count):
@@ -66,19 +67,19 @@ def test_a_worker_that_is_barred_during_a_wave_turns_down_its_queued_tasks(bench
     assert len(ended) == 9
 
 
-def test_a_drill_is_convicted_within_its_job(bench):
+def test_a_drill_is_convicted_within_its_job_by_a_trial_whose_runs_get_their_credentials(bench):
+    bench.quarantine("node1")
     bench.put(TEXT)
-    bench.word_count("")
-    outcome = bench.run(bench.command(MAP_REDUCE, properties=["mapreduce.job.maps=1"]), drill=Drill(("node3",)))
-    assert (outcome.convicted, bench.standings()) == (["node3"], {"node3": "quarantined"})
-    assert bench.lines() == count_words(TEXT)
+    bench.write("mapper.py", NEEDS_SECRET + MAPPER)
+    command = bench.command(f"-cmdenv API_TOKEN={SECRET} {MAP_ONLY}", properties=["mapreduce.job.maps=1"])
+    assert bench.run(command, drill=Drill(("node3",))).convicted == ["node3"]
+    assert bench.lines() == sorted(f"{word}\t1".encode() for word in TEXT.split())
 
 
 def test_a_barred_host_is_sent_no_credentials_and_the_others_get_them(bench, gate):
     bench.quarantine("node1")
     bench.put(TEXT)
-    check = f"import os\nassert os.environ['API_TOKEN'] == {SECRET[::-1]!r}[::-1]\n"
-    bench.word_count("", gate.before(check + MAPPER), check + REDUCER)
+    bench.word_count("", gate.before(NEEDS_SECRET + MAPPER), NEEDS_SECRET + REDUCER)
     properties = ["mapreduce.job.maps=2", f"mapreduce.map.java.opts=-DkeyStorePassword={SECRET}"]
     job_id = bench.start(bench.command(f"-cmdenv API_TOKEN={SECRET} {MAP_REDUCE}", properties=properties))
     wait_for(lambda: finish(bench.amr, job_id, detach=True) or gate.waiting())

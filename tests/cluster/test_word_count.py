@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+import textwrap
 
 import pytest
 
@@ -17,12 +18,18 @@ pytestmark = pytest.mark.cluster
 TEXT = prose(30_000) + "a needle\r\nno final newline é"
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 
-# Nobody chooses where YARN puts a task, so the cheat is whichever node is first given the first map.
-CHEAT_ONCE = """
-import os
-if not os.environ["mapreduce_task_attempt_id"].endswith("_m_000000_0"):
-    os.environ["AMR_WORKER"] = "auditor"
-""" + cheating(MAPPER, "drop", workers=None)
+
+def steady_cheat(link):
+    """Nobody chooses where YARN puts a task, so the cheat is whichever node is first given the first map."""
+    prelude = f"""
+        import os
+        link, worker = {str(link)!r}, os.environ["AMR_WORKER"]
+        if worker != "auditor" and os.environ["mapreduce_task_partition"] == "0" and not os.path.islink(link):
+            os.symlink(worker, link)
+        if worker != "auditor" and not (os.path.islink(link) and os.readlink(link) == worker):
+            os.environ["AMR_WORKER"] = "auditor"
+    """
+    return textwrap.dedent(prelude) + cheating(MAPPER, "drop", workers=None)
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +43,7 @@ def bench(tmp_path_factory, hdfs_folder):
 @pytest.fixture(scope="module")
 def run(bench):
     """As a person types it: paths without a scheme, and nothing set but PATH and HADOOP_CONF_DIR."""
-    bench.write("mapper.py", CHEAT_ONCE)
+    bench.write("mapper.py", steady_cheat(bench.folder / "cheat"))
     command = bench.command(MAP_REDUCE).replace("hdfs://localhost:8020", "")
     done = bench.cli("run", "--engine", "hadoop", "--json", *shlex.split(command))
     assert done.returncode == 0, done.stderr
@@ -49,7 +56,7 @@ def cheat(run):
     return name
 
 
-def test_a_cheating_node_is_caught_and_its_task_redone_on_another(bench, run, cheat):
+def test_a_cheating_node_is_convicted_within_its_job_and_its_task_redone_on_another(bench, run, cheat):
     attempts = [(each["task"], each["worker"], each["verdict"]) for each in json.loads(run.stdout)["attempts"]]
     first, second = [attempt[1:] for attempt in attempts if attempt[0] == "m-00000"]
     assert first == (cheat, "wrong")
