@@ -22,9 +22,11 @@ from airflow_amr.model.job import Job, Order, Split, task_name
 from airflow_amr.model.receipt import Result
 from airflow_amr.model.value import Stage, Value
 from airflow_amr.model.verdict import Differences, Policy
+from airflow_amr.replay import confine
 from airflow_amr.replay.replayer import Replayer
 from airflow_amr.runtime.inputs import Batch, SplitInput, StageInput, stage_input
 from airflow_amr.runtime.process import Limits
+from airflow_amr.runtime.program import STDERR_HEADING
 from airflow_amr.storage.filesystems import LOCAL, Storage
 
 SAMPLED_FILES = 3
@@ -34,6 +36,7 @@ _NEEDS_MORE = (
     "It seems to write outside its folder or to open a connection, which a replay may not. If it is safe to run twice, "
     'set replay="unconfined" (amr run --replay unconfined). To scan its files only, set replay=False (--replay off).'
 )
+_RAN_CONFINED = "It ran confined, as a replay does: it could not write outside its folder or open a connection."
 
 
 class Forecast(Value, omit_defaults=False):
@@ -113,12 +116,14 @@ class _Trial:
         return Replayer(self.order, self.stage, self.files, self.scratch, _LIMITS)
 
     def forecast(self) -> Forecast:
+        if reason := confine.why_not():
+            return Forecast(self.stage, "unverifiable", reason)
         try:
             return self._forecast()
         except ProgramError as error:
-            if "Permission" in str(error) or "not permitted" in str(error):
+            if confine.tells_of_refusal(str(error).partition(STDERR_HEADING)[2]):
                 return Forecast(self.stage, "unverifiable", f"{_NEEDS_MORE}\n{error}")
-            return Forecast(self.stage, "failed", str(error))
+            return Forecast(self.stage, "failed", f"{error}\n{_RAN_CONFINED}")
 
     def _forecast(self) -> Forecast:
         job, run, unit = self.order.job, self._replayer.new_run(), "record" if self.stage == "map" else "group"

@@ -1,5 +1,6 @@
 """Finds out, by trying, how this system can confine a replay. restrictions.py does the confining."""
 
+import errno
 import os
 import platform
 import sys
@@ -26,6 +27,13 @@ class Kind(NamedTuple):
 
 _LANDLOCK, _NAMESPACES = Kind(landlock=True, namespaces=False), Kind(landlock=False, namespaces=True)
 _BOTH = Kind(landlock=True, namespaces=True)
+_REFUSALS = (
+    *map(os.strerror, (errno.EACCES, errno.EPERM, errno.EROFS, errno.EXDEV)),
+    # SQLite and the resolver put the system's error in words of their own.
+    "unable to open database file",
+    "attempt to write a readonly database",
+    "Temporary failure in name resolution",
+)
 
 
 def why_not() -> str:
@@ -51,6 +59,15 @@ def kind() -> Kind:
     raise UsageError(
         f'{reason} If the programs are safe to run twice, set replay="unconfined" (amr run --replay unconfined).'
     )
+
+
+def tells_of_refusal(stderr: str) -> bool:
+    """Whether a failed program quotes an error that confinement causes.
+
+    Only an unconfined run could prove the cause, and on a sample that could overwrite a real result. Nor would it do to
+    watch for refused calls, since shells and interpreters make some that they can do without.
+    """
+    return any(words in stderr for words in _REFUSALS)
 
 
 def _best() -> Kind | None:

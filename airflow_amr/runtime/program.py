@@ -17,6 +17,7 @@ from airflow_amr.runtime.workspace import Workspace
 from airflow_amr.storage.columns import ScratchColumn, run_starts
 from airflow_amr.storage.lines import Bytes, Lines, bytes_of, cut_lines, offsets_of, running_total, whole_lines
 
+STDERR_HEADING = "The end of its stderr:"
 _HADOOP_BUFFER_BYTES, _HADOOP_PIPE_BYTES = 128 << 10, 64 << 10
 
 
@@ -137,4 +138,4 @@ class ProgramRun:
             count = len(read_positions(marks, self._scratch)) if marks.exists() and process.exit_code > 0 else 0
             message += f" while reading {describe(count - 2 if count > 1 else None, process.consumed)}"
         tail = self._reporter.tail
-        return f"{message}. The end of its stderr:\n{tail}" if tail else f"{message}. It wrote nothing to stderr."
+        return f"{message}. {STDERR_HEADING}\n{tail}" if tail else f"{message}. It wrote nothing to stderr."

@@ -11,6 +11,10 @@ _NEW_USERS = 0x10000000
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+def landlock_version():
+    return _libc.syscall(_LANDLOCK, None, ctypes.c_size_t(0), 1)
+
+
 def _prctl(option, first, second=0):
     assert _libc.prctl(option, *map(ctypes.c_ulong, (first, second, 0, 0))) == 0
 

@@ -15,7 +15,7 @@ import pytest
 
 from airflow_amr.model import errors
 from airflow_amr.model.errors import ProgramError, UsageError
-from tests.replay.systems import CONFINING, NEITHER
+from tests.replay.systems import CONFINING, NEITHER, landlock_version
 from tests.support import REPOSITORY
 
 CHANGES = {
@@ -172,6 +172,17 @@ with multiprocessing.Pool(2) as pool, concurrent.futures.ProcessPoolExecutor(2) 
 memory.unlink()
 """
     assert replay(program) == "7 1 2\n"
+
+
+def test_processes_reach_each_others_sockets_where_landlock_can_tell_those_from_a_servers(auditor, system):
+    with tempfile.TemporaryDirectory() as name:  # a socket's path must be short
+        Path(name, "files").mkdir()
+        command = f"{sys.executable} -c 'import multiprocessing; print(multiprocessing.Manager().list([7]))'"
+        if landlock_version() >= 9 and not system.startswith("namespaces"):
+            assert auditor(name, command) == "[7]\n"
+        else:
+            with pytest.raises(ProgramError, match="PermissionError"):
+                auditor(name, command)
 
 
 def test_shared_memory_is_private_where_there_are_namespaces(replay, system):
