@@ -6,18 +6,40 @@ import shlex
 
 import pytest
 
+from airflow_amr.ledger import workers
 from airflow_amr.model.errors import AuditError
 from airflow_amr.model.verdict import Policy, replay_modes
-from airflow_amr.replay import confine
+from benchmarks.honest_programs import UNREPEATABLE, run_job
+from tests.replay.systems import CONFINING, NEITHER
 from tests.support import MAPPER, REDUCER, WORD_COUNT, count_words, prose
 
 TEXT = prose(3000, vocabulary=5000)
 JOB = WORD_COUNT + " -D mapreduce.job.maps=1"
-WITHOUT_LANDLOCK = """
-import platform
-platform.machine = lambda: "one that Landlock is not used on"
-"""
 SAMPLING = Policy(tamper_rate=0.05)
+# Its first run, which is a worker's, sets the deadline and ends after it.
+PASSING_DEADLINE = """
+import os, sys, time
+now = time.time()
+if not os.path.exists("{file}"):
+    with open("{file}", "w") as stream:
+        stream.write(str(now + 0.1))
+deadline = float(open("{file}").read())
+for line in sys.stdin:
+    print(line.strip(), "open" if now < deadline else "overdue", sep="\\t")
+time.sleep(max(0, deadline - time.time()))
+"""
+# As joblib does, it works serially if it can have no semaphore. The order of the terms decides the last digit.
+PARALLEL_SUM = """
+import multiprocessing, sys
+terms = [0.1, 0.2, 0.3]
+try:
+    with multiprocessing.Pool(3) as pool:
+        how, total = "parallel", sum(pool.imap_unordered(float, terms))
+except OSError:
+    how, total = "serial", sum(terms)
+for line in sys.stdin:
+    print(line.strip(), {printed}, sep="\\t")
+"""
 
 
 @pytest.fixture
@@ -34,18 +56,42 @@ def assert_nobody_is_blamed(bench):
     assert report.convicted == report.suspects == []
 
 
-@pytest.mark.parametrize("by_system", [True, False], ids=["system", "shim"])
-def test_a_default_audit_repeats_no_side_effect_and_names_both_ways_out(bench, runs, by_system):
-    if by_system and not confine.can_confine():
-        pytest.skip("needs Landlock")
-    bench.write("site/sitecustomize.py", WITHOUT_LANDLOCK)
-    done = bench.cli("run", *shlex.split(JOB), env={} if by_system else {"PYTHONPATH": str(bench.folder / "site")})
+@pytest.mark.parametrize("system", ["landlock", "namespaces-unprivileged"])
+def test_a_default_audit_repeats_no_side_effect_and_names_both_ways_out(bench, runs, system):
+    done = bench.cli("run", *shlex.split(JOB), preexec_fn=CONFINING[system])
     assert done.returncode == 1
-    assert ("a replay may not change" in done.stderr) != by_system
+    assert ("Permission denied" if system == "landlock" else "Read-only file system") in done.stderr
     assert 'replay="unconfined"' in done.stderr and "replay=False" in done.stderr
     assert runs() == [len(TEXT)]
     assert bench.parts() == {}
     assert_nobody_is_blamed(bench)
+
+
+def test_without_confinement_nothing_runs_until_the_job_allows_it(bench, runs):
+    done = bench.cli("run", *shlex.split(JOB), preexec_fn=NEITHER)
+    assert done.returncode == 2 and "--replay unconfined" in done.stderr
+    assert bench.cli("check", *shlex.split(JOB), "--replay", "unconfined", preexec_fn=NEITHER).returncode == 0
+    assert not (bench.folder / "runs.log").exists()
+    assert bench.cli("run", *shlex.split(JOB), "--replay", "unconfined", preexec_fn=NEITHER).returncode == 0
+    assert (bench.lines(), runs()) == (count_words(TEXT), [len(TEXT)] * 2)
+
+
+@pytest.mark.parametrize("system", ["landlock", "namespaces"])
+@pytest.mark.parametrize(
+    ("prelude", "audit"),
+    [
+        ("open('{folder}/saved', 'w')", "unverifiable"),
+        ("import socket; socket.socket()", "unverifiable"),
+        ("import sqlite3; sqlite3.connect('{folder}/saved')", "unverifiable"),
+        ("raise KeyError('Permission')", "failed"),
+    ],
+    ids=["file", "socket", "database", "bug"],
+)
+def test_a_check_tells_what_confinement_refused_from_a_bug(bench, system, prelude, audit):
+    bench.word_count("a\n", mapper=prelude.format(folder=bench.folder))
+    done = bench.cli("check", *shlex.split(JOB), "--json", preexec_fn=CONFINING[system])
+    assert [stage["audit"] for stage in json.loads(done.stdout)["stages"]] == [audit]
+    assert not (bench.folder / "saved").exists()
 
 
 @pytest.mark.parametrize(("mode", "times", "method"), [("unconfined", 2, "whole"), ("off", 1, "scan")])
@@ -98,3 +144,32 @@ def test_lines_in_an_order_that_varies_pass_as_a_multiset(bench):
     report = bench.run("-input in.txt -output out -mapper 'sort -R' -reducer NONE")
     assert [attempt.verdict.stages[0].unordered for attempt in report.attempts] == [True, True]
     assert bench.lines() == sorted(f"{line}\t".encode() for line in TEXT.splitlines())
+
+
+def assert_nobody_is_convicted(bench, ended):
+    assert not ended["Convicted anybody"]
+    with bench.amr.ledger.reading() as db:
+        assert not workers.quarantined(db)
+
+
+def test_a_deadline_that_passes_during_the_job_convicts_nobody(bench):
+    ended = run_job(bench, PASSING_DEADLINE.format(file=bench.folder / "deadline"))
+    assert ended["Held a trial"] and ended["Published"]
+    assert_nobody_is_convicted(bench, ended)
+
+
+@pytest.mark.parametrize(
+    "mapper",
+    [UNREPEATABLE["set"], UNREPEATABLE["coin"], PARALLEL_SUM.format(printed="total")],
+    ids=["set", "coin", "parallel-sum"],
+)
+def test_output_that_varies_by_chance_convicts_nobody(bench, mapper):
+    """Chance decides which way each job ends. Conviction needs 21 runs in a row to fall one way."""
+    for _ in range(3):
+        assert_nobody_is_convicted(bench, run_job(bench, mapper))
+
+
+def test_a_replay_is_as_parallel_as_the_workers_run(bench):
+    assert run_job(bench, PARALLEL_SUM.format(printed="how")).keys() == {"Jobs", "Published"}
+    (part,) = bench.folder.glob("out-*/part-*")
+    assert part.read_text().split()[1::2] == ["parallel", "parallel"]
