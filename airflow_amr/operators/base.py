@@ -47,7 +47,7 @@ class SliceOperator(BaseOperator):
         self.amr_conn_id, self.poll_interval = amr_conn_id, poll_interval
         self.deferrable = defers_by_default() if deferrable is None else deferrable
         self._amr: Slice | None = None
-        self._killed = False
+        self._killed = self._committed = False
         self._ends: float | None = None
         self._reports: tuple[Report, ...] = ()
         self._published: Report | None = None
@@ -81,7 +81,8 @@ class SliceOperator(BaseOperator):
         def on_alarm(number: int, frame: Any) -> None:
             if self._amr:
                 self._amr.stopping.set()
-            if self._amr and self._amr.committing.is_set() and time.time() < (self._ends or 0) + _COMMIT_GRACE_SECONDS:
+            committing = self._amr.committing.is_set() if self._amr else self._committed
+            if committing and time.time() < (self._ends or 0) + _COMMIT_GRACE_SECONDS:
                 signal.setitimer(signal.ITIMER_REAL, 0.1)  # the task may go on to another job
             else:
                 time_out(number, frame)
@@ -90,10 +91,14 @@ class SliceOperator(BaseOperator):
 
     @contextmanager
     def _slice(self, conn_id: str | None, *, warm: bool = True) -> Iterator[Slice]:
-        with AmrHook(conn_id).get_conn(warm=warm) as self._amr:  # it stays, closed, to say whether it has committed
+        with AmrHook(conn_id).get_conn(warm=warm) as self._amr:
             if self._killed:
                 self._amr.stopping.set()
-            yield self._amr
+            try:
+                yield self._amr
+            finally:
+                self._committed = self._amr.committing.is_set()
+                self._amr = None
 
     @contextmanager
     def _driving(self, amr: Slice, job_id: str, context: Context, notifiers: Any) -> Iterator[None]:

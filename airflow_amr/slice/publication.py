@@ -22,6 +22,7 @@ from airflow_amr.model.manifest import (
     STATEMENTS_NAME,
     SUCCESS_NAME,
     AcceptedAttempt,
+    JobSummary,
     Manifest,
     Part,
 )
@@ -146,7 +147,7 @@ class _Staging:
         ]
         now, parts = datetime.now(UTC).isoformat(timespec="seconds"), tuple(part for part, _ in copied)
         manifest = Manifest(
-            plan.job.without_variables(),
+            JobSummary.of(plan.job),
             plan.name,
             plan.owner,
             plan.output,

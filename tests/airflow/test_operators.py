@@ -148,6 +148,12 @@ def test_an_audit_retries_after_an_outage_and_runs_no_task_again(dags):
     assert [attempt.number for attempt in dags.last_report().attempts] == [0, 0, 0]
 
 
+# One process runs every test's DAG, so a DAG's last task undoes its patches.
+PATCHING = """
+    from unittest.mock import patch
+    from airflow.providers.standard.operators.python import PythonOperator
+    undo = PythonOperator(task_id="undo", python_callable=lambda: patch.stopall(), trigger_rule="all_done")
+"""
 INTERRUPTED = """
     def interrupt(context):
         import signal, sqlite3
@@ -163,9 +169,10 @@ INTERRUPTED = """
             Path(HERE, "landed").touch()
             {interruption}
             return result
-        {function}, Ledger._execute_on_sqlite = interrupted, execute_unless_down
+        patch("airflow_amr.slice.{function}", interrupted).start()
+        patch.object(Ledger, "_execute_on_sqlite", execute_unless_down).start()
     audit_args = {{"pre_execute": interrupt, "execution_timeout": timedelta(minutes=10)}}
-    audited_job("count", overwrite=True, outlets=[Asset("counts")], audit_args=audit_args, **COUNT)
+    audited_job("count", overwrite=True, outlets=[Asset("counts")], audit_args=audit_args, **COUNT) >> undo
 """
 
 
@@ -179,7 +186,7 @@ def test_an_interrupted_audit_succeeds_exactly_if_it_has_published(dags, interru
     dags.word_count("old\n")
     dags.run(WORD_COUNT)
     dags.word_count("new\n")
-    run = dags.dag(INTERRUPTED.format(function=function, interruption=interruption))
+    run = dags.dag(PATCHING + INTERRUPTED.format(function=function, interruption=interruption))
     assert (dags.folder / "landed").exists()
     catch_up(dags.amr)
     assert (run.states["count.audit"], dags.lines(), dags.last_report().published) == (
@@ -191,12 +198,13 @@ def test_an_interrupted_audit_succeeds_exactly_if_it_has_published(dags, interru
 def test_a_job_is_refused_where_replays_cannot_be_confined_unless_it_or_its_slice_accepts_that(dags):
     dags.word_count("a\n")
     run = dags.dag(
-        """
-        from airflow_amr.replay import confine
-        confine.why_not = lambda: "This system cannot confine replays."
-        audited_job("refused", retries=1, **COUNT)
-        audited_job("own", replay="unconfined", **COUNT | {"output_path": HERE + "/own"})
-        audited_job("slices", amr_conn_id="lax", **COUNT)
+        PATCHING
+        + """
+    no_way = patch("airflow_amr.replay.confine.why_not", lambda: "This system has no way.")
+    cannot = PythonOperator(task_id="cannot", python_callable=lambda: bool(no_way.start()))
+    cannot >> audited_job("refused", retries=1, **COUNT) >> undo
+    cannot >> audited_job("own", replay="unconfined", **COUNT | {"output_path": HERE + "/own"}) >> undo
+    cannot >> audited_job("slices", amr_conn_id="lax", **COUNT) >> undo
         """,
         env=connection("lax", extra={"home": str(dags.home), "workers": 2, "replay": "unconfined"}),
     )
