@@ -97,9 +97,11 @@ class Narrowing:
         if self._worth_guessing(span, asked) and self._guess(span, whole):
             return []
         failed = False
-        for cut in self._cuts(span):
+        for tried, cut in enumerate(self._cuts(span)):
+            # Near the start, a first line that merely goes on in the next would pass for a header.
+            shows_header = span.start > 0 or (self._is_whole(span) and not tried)
             for header in (True,) if spans.has_header else (False, True):
-                if header and not (spans.has_header or self._may_have_header):
+                if header and not (spans.has_header or (shows_header and self._may_have_header)):
                     break
                 try:
                     left, right = self._replay(span.start, cut, header), self._replay(cut, span.stop, header)

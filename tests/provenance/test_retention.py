@@ -65,7 +65,7 @@ def test_a_replaced_output_is_kept_while_anything_was_made_from_it(bench, tracer
     assert numbers(tracer.trace("third", pattern="^hen\t")) == [2]
     shutil.rmtree("third")
     assert not gc(bench, 30)
-    assert len({each.job for each in gc_beyond_programs(bench)}) == 2 and not files(bench.home / "retired")
+    assert len([each for each in gc(bench) if "/retired/" in each.url]) == 2 and not files(bench.home / "retired")
     assert numbers(tracer.trace("second", pattern="^hen\t")) == [2]
 
 

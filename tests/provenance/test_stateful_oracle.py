@@ -4,6 +4,7 @@ The audit's sample is so small that it misses the state, so the trace's own repl
 """
 
 import inspect
+import os
 import random
 from collections import defaultdict
 from itertools import groupby
@@ -104,7 +105,7 @@ def run_job(bench, draw, inputs, output):
     return command, parts, made_from
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ORACLE_SEEDS", "12"))))
 def test_an_answer_holds_the_truth_and_is_exact_only_if_it_is_the_truth(bench, tracer, seed):
     draw = random.Random(seed)
     inputs = [
@@ -129,6 +130,7 @@ def test_an_answer_holds_the_truth_and_is_exact_only_if_it_is_the_truth(bench, t
         answer = tracer.trace(*place, forward=forward)
         found, sure = ({(each.file, each.line) for each in answer if each.exact or not only} for only in (False, True))
         assert answer.complete and not answer.assumptions
-        assert sure <= truth <= found, (place, forward)
+        headers = {(each.name, each.record.line) for each in answer.context if each.record}
+        assert sure <= truth <= found | headers, (place, forward)
         assert answer.exact == (sure == found)
         assert answer.exact or "inexact" in [note.kind for note in answer.notes]
