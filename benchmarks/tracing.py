@@ -1,5 +1,7 @@
 """Times `amr verify`, and traces of a word count: both ways, through the API and the command, and with refinement.
 
+A trace is timed as recorded, and then with the replays that confirm it.
+
     python -m benchmarks.tracing [--megabytes 400] [--maps 1000] [--refine-megabytes 40] [--json FILE]
 
 The text is generated, with words of Zipf frequency. Marker words are planted on known lines, so every timed answer is
@@ -9,6 +11,7 @@ checked. Each time is a median over several words, with the files in the cache, 
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -78,6 +81,7 @@ class WordCount:
             self.amr, "run", *options, "-input", "in.txt", "-output", "out", "-numReduceTasks", "2"
         )
         self.tracer = Tracer(Settings.build({"home": str(folder / "home")}), refine_seconds=3600)
+        self.recorded = Tracer(Settings.build({"home": str(folder / "home")}), refine_seconds=0)
         self.job = json.loads(self.amr("lineage", "out", "--json"))["jobs"][0]["job"]
         self.line_of = {word: self._find(word) for word in (*self.markers, HOT)}
 
@@ -93,13 +97,25 @@ class WordCount:
             raise SystemExit(done.stderr.decode())
         return done.stdout
 
+    def recorded_backward(self, word: str) -> None:
+        found = self.recorded.trace(self.line_of[word].file, self.line_of[word].line)
+        assert [record.line for record in found if word in (record.text or "")] == self.markers[word]
+
+    def recorded_forward(self, word: str) -> None:
+        found = self.recorded.trace(self.input, self.markers[word][0], forward=True)
+        assert self.line_of[word].text in [record.text for record in found]
+
+    def forget_replays(self) -> None:
+        for folder in self.folder.glob("home/audit/*/refined"):
+            shutil.rmtree(folder)
+
     def backward(self, word: str) -> None:
         found = self.tracer.trace(self.line_of[word].file, self.line_of[word].line)
         assert [record.line for record in found if record.exact and word in (record.text or "")] == self.markers[word]
 
     def backward_command(self, word: str) -> None:
         printed = self.amr("trace", f"{self.line_of[word].file}:{self.line_of[word].line}", "--json")
-        assert [json.loads(line)["line"] for line in printed.splitlines()] == self.markers[word]
+        assert [each["line"] for each in map(json.loads, printed.splitlines()) if each["exact"]] == self.markers[word]
 
     def forward(self, word: str) -> None:
         found = self.tracer.trace(self.input, self.markers[word][0], forward=True)
@@ -109,7 +125,7 @@ class WordCount:
         assert word.encode() in self.amr("trace", f"in.txt:{self.markers[word][0]}", "--forward")
 
     def hot_page(self, _: object) -> int:
-        found = self.tracer.trace(self.line_of[HOT].file, self.line_of[HOT].line)
+        found = self.recorded.trace(self.line_of[HOT].file, self.line_of[HOT].line)
         assert all(HOT in (record.text or "").split() for record in found.records(found.count // 2, 50))
         return found.count
 
@@ -124,9 +140,11 @@ class WordCount:
         self.amr("verify", "out")
 
     def stored(self) -> dict[str, float]:
-        actions = (self.backward, self.backward_command, self.forward, self.forward_command, self.page, self.search)
-        actions += (self.verify,)
-        seconds = {f"{action.__name__}_seconds": median(action, self.markers) for action in actions}
+        traces = (self.backward, self.backward_command, self.forward, self.forward_command)
+        seconds = {}
+        for action in (self.recorded_backward, self.recorded_forward, *traces, self.page, self.search, self.verify):
+            self.forget_replays()
+            seconds[f"{action.__name__}_seconds"] = median(action, self.markers)
         hot = {"hot_records": self.hot_page(None), "hot_page_seconds": timed(self.hot_page, None)}
         return self._facts() | seconds | hot
 
