@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from airflow_amr.model.errors import OutageError, UsageError
 from airflow_amr.replay import restrictions
-from airflow_amr.runtime.process import Confinement, Launch, Limits, Process
+from airflow_amr.runtime.process import Confinement, Launch, Limits, Process, close_idle_supervisors
 from airflow_amr.runtime.reporter import Reporter
 
 
@@ -27,6 +27,7 @@ class Kind(NamedTuple):
 
 _LANDLOCK, _NAMESPACES = Kind(landlock=True, namespaces=False), Kind(landlock=False, namespaces=True)
 _BOTH = Kind(landlock=True, namespaces=True)
+_IS_SUPPORTED = sys.platform == "linux" and platform.machine() in restrictions.SOCKET_CALLS
 _REFUSALS = (
     *map(os.strerror, (errno.EACCES, errno.EPERM, errno.EROFS, errno.EXDEV)),
     # SQLite and the resolver put the system's error in words of their own.
@@ -36,11 +37,14 @@ _REFUSALS = (
 )
 
 
+@cache
 def why_not() -> str:
     """Why replays cannot be confined on this system, as a sentence. Empty if they can."""
-    if sys.platform != "linux" or platform.machine() not in restrictions.SOCKET_CALLS:
+    if not _IS_SUPPORTED:
         return "This system cannot confine replays, because that takes Linux on x86-64 or ARM64."
-    if _best():
+    best = _best()
+    close_idle_supervisors()  # a job's driver asks, and runs no program itself
+    if best:
         return ""
     return (
         f"This system cannot confine replays, because it allows neither Landlock ({_failure(_LANDLOCK)}) nor user "
@@ -54,10 +58,10 @@ def can_confine() -> bool:
 
 def kind() -> Kind:
     """Raises UsageError where there is none."""
-    if not (reason := why_not()) and (best := _best()):
+    if _IS_SUPPORTED and (best := _best()):
         return best
     raise UsageError(
-        f'{reason} If the programs are safe to run twice, set replay="unconfined" (amr run --replay unconfined).'
+        f'{why_not()} If the programs are safe to run twice, set replay="unconfined" (amr run --replay unconfined).'
     )
 
 

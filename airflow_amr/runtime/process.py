@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, ClassVar
+from typing import IO, Any
 
 import airflow_amr
 from airflow_amr.model.errors import OutageError, ProgramError
@@ -163,8 +163,6 @@ def _widen(pipe: int) -> int:
 class _Supervisor:
     """This side of a process that runs shim/supervisor.py. One that is idle is kept for the next program."""
 
-    _idle: ClassVar[list["_Supervisor"]] = []
-
     def __init__(self) -> None:
         self.channel, theirs = socket.socketpair()
         self.channel.setblocking(True)  # whatever default timeout the host process has set
@@ -184,7 +182,7 @@ class _Supervisor:
     @classmethod
     def take(cls) -> "_Supervisor":
         with suppress(IndexError):
-            while (idle := cls._idle.pop())._process.poll() is not None:
+            while (idle := _idle.pop())._process.poll() is not None:
                 idle.close()
             return idle
         return cls()
@@ -226,7 +224,7 @@ class _Supervisor:
         # After an interruption, half of a message may be on its way.
         if isinstance(failure, Exception | GeneratorExit | None):
             self.end()
-            self._idle.append(self)
+            _idle.append(self)
         else:
             self.close()
 
@@ -238,11 +236,13 @@ class _Supervisor:
         with suppress(ConnectionError):  # listening will show that it has died
             supervisor.send(self.channel, *message, descriptors=tuple(pipe.fileno() for pipe in pipes))
 
-    @classmethod
-    def close_idle(cls) -> None:
-        while cls._idle:
-            cls._idle.pop().close()
+
+def close_idle_supervisors() -> None:
+    with suppress(IndexError):
+        while True:
+            _idle.pop().close()
 
 
-atexit.register(_Supervisor.close_idle)
-os.register_at_fork(after_in_child=_Supervisor.close_idle)
+_idle: list[_Supervisor] = []
+atexit.register(close_idle_supervisors)
+os.register_at_fork(after_in_child=close_idle_supervisors)
