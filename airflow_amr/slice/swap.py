@@ -116,16 +116,23 @@ def _exchange(one: str, other: str) -> bool:
 def _end_sibling(storage: Storage, folder: str, output: str, job_id: str) -> str:
     """Put it out of its publisher's reach, unless another process just has. Returns its new URL."""
     ended = _sibling(output, job_id) + _ENDED
-    with suppress(FileNotFoundError):
-        storage.rename(folder, ended)
+    _move(storage, folder, ended)
     return ended
 
 
 def _put_back(storage: Storage, folder: str, output: str) -> None:
     """Undo a swap that stopped between its two renames."""
-    with suppress(FileNotFoundError):  # another process is doing the same
-        if {_NEW, _OLD} <= set(storage.list_names(folder)) and not storage.exists(output):
-            storage.rename(f"{folder}/{_OLD}", output)
+    if {_NEW, _OLD} <= set(storage.list_names(folder)) and not storage.exists(output):
+        _move(storage, f"{folder}/{_OLD}", output)
+
+
+def _move(storage: Storage, source: str, target: str) -> None:
+    """Another process that is recovering may get there first, and HttpFS does not say why a rename failed."""
+    try:
+        storage.rename(source, target)
+    except OSError:
+        if storage.exists(source):
+            raise
 
 
 def _readable_dataset(storage: Storage, folder: str) -> Dataset | None:
@@ -187,7 +194,7 @@ def recover(amr: Slice, output: str, *, driving: str = "") -> None:
         if label != _REPLACED:
             _put_back(storage, url, output)
         elif not storage.exists(output):
-            storage.rename(url, output)
+            _move(storage, url, output)
     record_swap(amr, output)  # a publisher may have swapped just before it was stopped
     if leftovers:
         with suppress(FileNotFoundError):  # another process is doing the same
