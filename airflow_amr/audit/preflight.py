@@ -17,17 +17,19 @@ import msgspec
 from airflow_amr.audit.compare import compare_multisets, same_rows
 from airflow_amr.audit.examination import Examination
 from airflow_amr.audit.judge import CLOCK_GAP_SECONDS
-from airflow_amr.model.errors import ProgramError
+from airflow_amr.model.errors import ProgramError, UsageError
 from airflow_amr.model.job import Job, Order, Split, task_name
 from airflow_amr.model.receipt import Result
 from airflow_amr.model.value import Stage, Value
 from airflow_amr.model.verdict import Differences, Policy
 from airflow_amr.replay import confine
 from airflow_amr.replay.replayer import Replayer
+from airflow_amr.replay.rows import part_rows
 from airflow_amr.runtime.inputs import Batch, SplitInput, StageInput, stage_input
 from airflow_amr.runtime.process import Limits
 from airflow_amr.runtime.program import STDERR_HEADING
 from airflow_amr.storage.filesystems import LOCAL, Storage
+from airflow_amr.storage.formats import output_format
 
 SAMPLED_FILES = 3
 _LIMITS = Limits(seconds=600, output_bytes=1 << 30)
@@ -76,7 +78,21 @@ def forecast(
         forecasts.append(msgspec.structs.replace(worst, units=sum(each.units for each in found)))
         if not all(trial.result for trial in trials):
             break
+    else:
+        if misfit := _misfit(job, trials, scratch):
+            forecasts[-1] = msgspec.structs.replace(forecasts[-1], audit="failed", why=misfit, differences=None)
     return forecasts
+
+
+def _misfit(job: Job, last: Sequence["_Trial"], scratch: Path) -> str:
+    """Why publishing would refuse the rows that the last stage printed. Empty if it would not."""
+    try:
+        for segment in (segment for trial in last if trial.result for segment in trial.result.segments()):
+            with tempfile.TemporaryFile(dir=scratch) as part:
+                list(output_format(job.recipe.output_format).write(part_rows(LOCAL, segment), part))
+    except UsageError as error:
+        return str(error)
+    return ""
 
 
 def _next_trials(stage: Stage, earlier: Sequence["_Trial"]) -> list["_Trial"]:

@@ -93,3 +93,15 @@ def test_a_machine_that_has_only_the_ledgers_url_reads_it_without_making_a_home(
             assert done.returncode == 0
             assert f"the slice in {absent}" in done.stdout + done.stderr
     assert not absent.exists()
+
+
+@pytest.mark.parametrize("stages", ["-numReduceTasks 0", "-reducer cat"])
+def test_check_fails_rows_that_do_not_fit_the_output_format(bench, stages):
+    schema = "amr.output.schema=word string, count int64"
+    job = ["-D", schema, *f"-input in.txt -output out -mapper cat {stages} -outputformat parquet".split()]
+    assert bench.cli("check", *job).returncode == 0
+    bench.write("in.txt", "a\tmany\n")
+    check, run = (bench.cli(name, *job) for name in ("check", "run"))
+    assert (check.returncode, run.returncode) == (2, 2)
+    assert "cannot be stored as Parquet" in check.stdout
+    assert "cannot be stored as Parquet" in run.stderr
