@@ -9,7 +9,7 @@ import operator
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
@@ -34,6 +34,7 @@ from airflow_amr.storage.links import real_url
 from airflow_amr.storage.signing import SigningKey, unseal
 
 if TYPE_CHECKING:
+    from airflow_amr.ledger.database import Ledger
     from airflow_amr.slice.slice import Slice
 
 __all__ = [
@@ -89,7 +90,13 @@ class Tracer:
         return Slice(self._given, existing=True) if isinstance(self._given, Settings) else self._given
 
     def _catalog(self) -> Catalog:
-        return Catalog(self._storage, lambda: self._slice.ledger)
+        return Catalog(self._storage, cache(self._ledger))
+
+    def _ledger(self) -> "Ledger":
+        from airflow_amr.slice.swap import catch_up
+
+        catch_up(self._slice)
+        return self._slice.ledger
 
     def trace(
         self,

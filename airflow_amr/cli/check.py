@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec.structs import replace
 
-from airflow_amr.cli.run import read_options
+from airflow_amr.cli.run import read_options, streaming_words
 from airflow_amr.model.recipe import OWN_PYTHON, Program
 from airflow_amr.model.value import ROLES
 from airflow_amr.model.verdict import Policy
@@ -50,7 +50,7 @@ def check(
     with Slice(settings, existing=True) as amr:
         request = parse(
             amr.storage,
-            given["args"],
+            streaming_words(given),
             files_base=str(Path.cwd()),
             data_base=amr.working_folder,
             default_system=amr.default_filesystem,

@@ -22,12 +22,9 @@ def gc(
 
     from airflow_amr.slice.dispatch import printable
     from airflow_amr.slice.retention import collect
-    from airflow_amr.slice.swap import recover_all
 
     removals = []
     with Slice(Settings.from_environment(retention_days=retention_days), existing=True) as amr, storage_outages():
-        if not dry_run:
-            recover_all(amr)
         for removal in collect(amr, amr.settings.retention_days, dry_run=dry_run):
             removals.append(removal)
             if not as_json:

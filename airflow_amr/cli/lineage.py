@@ -24,8 +24,10 @@ def lineage(
 ) -> None:
     """Show the jobs of a DAG run, or all those behind an output, with what each read and wrote."""
     from airflow_amr.slice.dispatch import printable
+    from airflow_amr.slice.swap import catch_up
 
     with Slice(Settings.from_environment(), existing=True) as amr:
+        catch_up(amr)
         steps = _find(amr, subject, run_id)
     if as_json:
         print(msgspec.json.encode({"jobs": steps}).decode())
@@ -56,11 +58,12 @@ def _find(amr: Slice, subject: str, run_id: str | None) -> list["Step"]:
 def _describe(step: "Step") -> Iterator[str]:
     owner = f", task {step.dag_id}.{step.task_id} of {step.run_id}" if step.dag_id else ""
     yield f"{step.name}: {step.state} (job {step.job}{owner})"
-    for source in step.inputs[:_LISTED_INPUTS]:
-        origin = f" (dataset {source.dataset[:12]}{', since replaced' * source.replaced})" if source.dataset else ""
-        yield f"  read   {source.url}{origin}{', as a side file' * source.side_file}"
-    if (more := len(step.inputs) - _LISTED_INPUTS) > 0:
-        yield f"  read   {more:,} more, which --json lists"
+    for verb, sources in (("read ", step.inputs), ("given", step.side_files)):
+        for source in sources[:_LISTED_INPUTS]:
+            origin = f" (dataset {source.dataset[:12]}{', since replaced' * source.replaced})" if source.dataset else ""
+            yield f"  {verb}  {source.url}{origin}"
+        if (more := len(sources) - _LISTED_INPUTS) > 0:
+            yield f"  {verb}  {more:,} more, which --json lists"
     if made := step.dataset:
         level = made.accountability
         audit = "unaudited" if level is None else f"accountability {level}" if level else "scanned only"

@@ -18,6 +18,7 @@ from airflow_amr.model.drill import MISBEHAVIOURS, Drill
 from airflow_amr.model.errors import AmrError, InternalError, UsageError
 from airflow_amr.model.manifest import Owner
 from airflow_amr.model.verdict import Policy, replay_modes
+from airflow_amr.planning.words import shell_words
 from airflow_amr.slice.outages import storage_outages
 from airflow_amr.slice.settings import Settings
 from airflow_amr.slice.slice import Slice, StoppedError
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DEFAULT = Policy()
-_HEARD = (__name__, "airflow_amr.ledger", "airflow_amr.slice.publication")
 
 
 class EngineName(StrEnum):
@@ -106,6 +106,10 @@ def run(
     ] = None,
     audit: Annotated[bool, Option(help="With --no-audit there is no audit and no provenance.")] = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an output that is already there.")] = False,
+    secret: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A credential: a -cmdenv variable, a -D property, or a variable of this shell's."),
+    ] = None,
     deadline: Annotated[
         float | None, Option(min=0, metavar="SECONDS", help="Use as few auditors as will finish in this time.")
     ] = None,
@@ -125,8 +129,6 @@ def run(
     2 for bad usage, a failed program or an outage, and 128 plus the number of a signal that stopped it.
     """
     signals = _Signals()
-    for name in _HEARD:
-        logging.getLogger(name).addHandler(logging.StreamHandler())
     try:
         settings, policy, rehearsal = read_options(context.params)
         amr = Slice(settings, warm=True)
@@ -148,7 +150,7 @@ def run(
                 summary.live_display(verbose=settings.engine == "hadoop" or deadline is not None) as on_progress,
                 signals.interrupting(amr),
             ):
-                request = read_command(amr, args, str(Path.cwd()), amr.working_folder)
+                request = read_command(amr, streaming_words(context.params), str(Path.cwd()), amr.working_folder)
                 job_id = submit(amr, request, owner, policy, overwrite=overwrite, drill=rehearsal)
                 report = finish(amr, job_id, on_progress=on_progress, deadline=deadline)
         except _Interrupt:
@@ -200,6 +202,12 @@ def _despite_closed_terminal() -> Iterator[None]:
                 stream.flush()
             except OSError:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def streaming_words(given: Mapping[str, Any]) -> list[str]:
+    args = given["args"]
+    words = shell_words(args[0]) if len(args) == 1 else args  # a whole command, in quotes
+    return [*words, *(word for name in given["secret"] or () for word in ("--secret", name))]
 
 
 def read_options(given: Mapping[str, Any]) -> tuple[Settings, Policy | None, Drill | None]:

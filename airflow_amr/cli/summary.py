@@ -22,7 +22,10 @@ from airflow_amr.slice.slice import Slice
 
 _LISTED_ATTEMPTS, _LISTED_ROWS = 12, 3
 _HEARD = (
+    "airflow_amr.cli.run",
     "airflow_amr.engines",
+    "airflow_amr.ledger",
+    "airflow_amr.slice.publication",
     "airflow_amr.slice.submission",
     "airflow_amr.slice.auditing.manager",
     "airflow_amr.slice.blame.capacity",

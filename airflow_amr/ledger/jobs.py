@@ -40,8 +40,19 @@ def add(db: Connection, record: JobRecord, audit_task_id: str, files: Mapping[st
         "plan": _encode(plan),
     }
     db.execute(jobs.insert(), row)
-    if files:
-        db.execute(job_inputs.insert(), [{"job_id": plan.job.id, "url": url, "dataset": files[url]} for url in files])
+    shipped = {each.url: each.dataset for each in plan.side_inputs}
+    read = [
+        {
+            "job_id": plan.job.id,
+            "url": url,
+            "dataset": dataset,
+            "is_input": url in files,
+            "is_side_file": url in shipped,
+        }
+        for url, dataset in {**shipped, **files}.items()
+    ]
+    if read:
+        db.execute(job_inputs.insert(), read)
 
 
 def _encode(value: object) -> bytes | None:

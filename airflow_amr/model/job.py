@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from airflow_amr.model.drill import Drill
 from airflow_amr.model.recipe import Recipe, Variables, Word, placeholder
-from airflow_amr.model.value import ROLES, Blob, Stage, Value
+from airflow_amr.model.value import Blob, Stage, Value
 
 SHORTEST_MASKED = 5  # masking shorter text would spoil a log, and show where that text stood
 
@@ -48,12 +48,6 @@ class Job(Value):
     @property
     def bundle_file(self) -> "Segment":
         return Segment(f"{self.work}/{self.bundle.digest}", 0, self.bundle)
-
-    def without_variables(self) -> "Job":
-        """For the manifest, which everyone who reads the output can read. `-cmdenv` values may be private."""
-        programs = {role: getattr(self.recipe, role) for role in ROLES.values()}
-        bare = {role: program and replace(program, variables={}) for role, program in programs.items()}
-        return replace(self, recipe=replace(self.recipe, variables={}, **bare))
 
     def shuffles(self, stage: Stage) -> bool:
         """Whether the stage's output goes to reducers rather than to a part file."""

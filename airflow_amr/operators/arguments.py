@@ -25,7 +25,7 @@ _OPTIONS = {
     "output_format": "-outputformat",
 }
 _PROPERTIES = {"num_maps": "mapreduce.job.maps", "group_fields": "amr.reduce.group.fields"}
-_PAIRS = {"properties": "-D", "env": "-cmdenv"}
+_PAIRS = {"properties": "-D", "env": "-cmdenv", "secrets": "-cmdenv"}
 ARGUMENTS = ("streaming_args", "input_paths", "files", "archives", *_OPTIONS, *_PROPERTIES, *_PAIRS)
 
 _EXPRESSION = re.compile(r"\{\{.*?\}\}", re.DOTALL)
@@ -55,6 +55,7 @@ def _typed_options(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield "-D", f"{_PROPERTIES[name]}={value}"
         elif name in _PAIRS:
             yield from ((_PAIRS[name], f"{key}={_text(text)}") for key, text in value.items())
+    yield from (("--secret", str(name)) for name in values.get("secrets", ()))
 
 
 def _listed(value: Any) -> list[str]:
@@ -98,6 +99,16 @@ def credentials_in(value: Any) -> list[str]:
             if pair := re.fullmatch(r"([\w.-]+)=(.*)", word, re.DOTALL):
                 found.conceal(pair[1], pair[2])
     return list(found.values())
+
+
+def declared_credentials(given: Mapping[str, Any]) -> list[str]:
+    """In all the rendered arguments. Those of `secrets` are found even if the command is mistaken."""
+    found = list(map(_text, given["secrets"].values())) if isinstance(given["secrets"], Mapping) else []
+    with suppress(UsageError):
+        options = Options(command_words(given))
+        values = options.pairs("D") | options.pairs("jobconf") | options.pairs("cmdenv")
+        found += [values[name] for name in options.all("secret") if name in values]
+    return found
 
 
 def check_unrendered(given: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from openlineage.client.facet_v2 import data_quality_assertions_dataset as quali
 from openlineage.client.facet_v2 import dataset_version_dataset as versions
 from openlineage.client.facet_v2 import output_statistics_output_dataset as statistics
 
+from airflow_amr.model.manifest import folder_of_dataset
 from airflow_amr.slice.report import Report
 from airflow_amr.storage.filesystems import split_origin
 
@@ -29,6 +30,9 @@ def _inputs(report: Report) -> Iterator[InputDataset]:
     files: dict[tuple[str, str], set[str]] = defaultdict(set)
     for split in report.record.plan.splits:
         files[split.file.url.rpartition("/")[0], split.file.dataset].add(split.file.url)
+    for side in report.record.plan.side_inputs:
+        if side.dataset:  # the rest are mostly the job's own programs
+            files[folder_of_dataset(side.url), side.dataset].add(side.url)
     for (folder, digest), urls in files.items():
         facets = {"version": versions.DatasetVersionDatasetFacet(digest)} if digest else {}
         yield InputDataset(*_name(folder if digest or len(urls) > 1 else min(urls)), facets=dict(facets))

@@ -17,7 +17,14 @@ from airflow_amr.model.drill import Drill
 from airflow_amr.model.errors import AmrError, InputChangedError, OutageError, ProgramError, UsageError
 from airflow_amr.model.manifest import Owner
 from airflow_amr.model.verdict import Policy
-from airflow_amr.operators.arguments import ARGUMENTS, check_unrendered, command_words, credentials_in, is_known
+from airflow_amr.operators.arguments import (
+    ARGUMENTS,
+    check_unrendered,
+    command_words,
+    credentials_in,
+    declared_credentials,
+    is_known,
+)
 from airflow_amr.operators.audit import audits_of
 from airflow_amr.operators.base import SliceOperator
 from airflow_amr.operators.policy import (
@@ -65,6 +72,7 @@ class StreamingMapReduceOperator(SliceOperator):
         num_maps: int | str | None = None,
         properties: Mapping[str, Any] | None = None,
         env: Mapping[str, Any] | None = None,
+        secrets: Mapping[str, Any] | None = None,
         partitioner: str | None = None,
         input_format: str | None = None,
         output_format: str | None = None,
@@ -85,7 +93,7 @@ class StreamingMapReduceOperator(SliceOperator):
         self.input_paths, self.output_path = _templatable(input_paths), _templatable(output_path)
         self.files, self.archives = _templatable(files), _templatable(archives)
         self.num_reducers, self.num_maps, self.group_fields = num_reducers, num_maps, group_fields
-        self.properties, self.env, self.partitioner = properties, env, partitioner
+        self.properties, self.env, self.secrets, self.partitioner = properties, env, secrets, partitioner
         self.input_format, self.output_format, self.streaming_args = input_format, output_format, streaming_args
         self.overwrite, self.online, self.audit, self.replay = overwrite, online, audit, replay
         self.drill = msgspec.to_builtins(drill) if isinstance(drill, Drill) else drill
@@ -110,6 +118,12 @@ class StreamingMapReduceOperator(SliceOperator):
         for credential in credentials_in(rendered):
             mask_secret(credential)
         return rendered
+
+    def _do_render_template_fields(self, *args: Any, **kwargs: Any) -> None:
+        """One argument may declare what another holds, so this waits for them all. Mapped tasks call only this."""
+        super()._do_render_template_fields(*args, **kwargs)
+        for credential in declared_credentials(self._arguments()):
+            mask_secret(credential)
 
     def _arguments(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ARGUMENTS}

@@ -69,7 +69,10 @@ class Walk:
 
         Those that had it as a side file are crossed here.
         """
+        made = self._catalog.record(dataset) if dataset else None
         for record in self._catalog.readers(dataset, url):
+            if made and record.published <= made.published:
+                continue  # it was given a folder above the dataset, before the dataset was there
             job = self._catalog.open(record)
             if not job:
                 self._lost_reader(record.job_id, record.digest, replaced=record.replaced is not None)

@@ -18,8 +18,6 @@ class Source(Value, omit_defaults=False):
     job: str = ""
     """The job that published the dataset, if this slice ran it."""
     replaced: bool = False
-    side_file: bool = False
-    """It was shipped to the programs, and was not the job's input."""
 
 
 class Step(Value):
@@ -30,6 +28,7 @@ class Step(Value):
     task_id: str
     state: str
     inputs: list[Source]
+    side_files: list[Source]
     output: str
     dataset: DatasetRecord | None
 
@@ -51,29 +50,30 @@ def behind(db: Connection, dataset: DatasetRecord) -> list[Step]:
     while wanted:
         found |= wanted
         steps = _steps(db, jobs.c.id.in_(wanted))
-        wanted = {source.job for step in steps for source in step.inputs if source.job} - found
+        wanted = {source.job for step in steps for source in (*step.inputs, *step.side_files) if source.job} - found
     return _steps(db, jobs.c.id.in_(found))
 
 
 def _steps(db: Connection, condition: sa.ColumnElement[bool]) -> list[Step]:
     columns = (jobs.c[name] for name in ("id", "name", "dag_id", "run_id", "task_id", "state", "output"))
     rows = db.execute(sa.select(*columns).where(condition).order_by(jobs.c.submitted)).all()
-    return [
-        Step(job, name, dag_id, run_id, task_id, state, _sources(db, job), output, datasets.named(db, job))
-        for job, name, dag_id, run_id, task_id, state, output in rows
-    ]
+    steps = []
+    for job, name, dag_id, run_id, task_id, state, output in rows:
+        inputs, side_files = (_sources(db, job, use) for use in (job_inputs.c.is_input, job_inputs.c.is_side_file))
+        steps.append(
+            Step(job, name, dag_id, run_id, task_id, state, inputs, side_files, output, datasets.named(db, job))
+        )
+    return steps
 
 
-def _sources(db: Connection, job_id: str) -> list[Source]:
-    read = sa.select(job_inputs.c.url, job_inputs.c.dataset, job_inputs.c.is_input).where(job_inputs.c.job_id == job_id)
+def _sources(db: Connection, job_id: str, use: sa.ColumnElement[bool]) -> list[Source]:
+    read = sa.select(job_inputs.c.url, job_inputs.c.dataset).where(job_inputs.c.job_id == job_id, use)
     sources: dict[str, Source] = {}
-    for url, digest, is_input in db.execute(read.order_by(job_inputs.c.is_input.desc(), job_inputs.c.url)).all():
+    for url, digest in db.execute(read.order_by(job_inputs.c.url)).all():
         if not digest:
-            sources[url] = Source(url, side_file=not is_input)
+            sources[url] = Source(url)
         elif digest not in sources:
             made = datasets.get(db, digest)
             folder = folder_of_dataset(url)
-            sources[digest] = Source(
-                folder, digest, made.job_id if made else "", bool(made and made.replaced), not is_input
-            )
+            sources[digest] = Source(folder, digest, made.job_id if made else "", bool(made and made.replaced))
     return list(sources.values())

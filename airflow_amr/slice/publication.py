@@ -88,7 +88,7 @@ def publish(job: TrackedJob, accepted: list[Attempt], policy: Policy | None) -> 
             str(error).rstrip("."),
         )
     record = msgspec.structs.replace(job.record, state="published", policy=policy, message="", dataset=dataset.digest)
-    return Report(record, tuple(job.all_attempts()), datasets.record_of(dataset))
+    return Report(record, tuple(job.all_attempts()), datasets.record_of(dataset), job.trials)
 
 
 def _record(job: TrackedJob) -> Report:
@@ -148,7 +148,7 @@ class _Staging:
         now, parts = datetime.now(UTC).isoformat(timespec="seconds"), tuple(part for part, _ in copied)
         manifest = Manifest(
             JobSummary.of(plan.job),
-            plan.name,
+            plan.owner.task_id or plan.output.rpartition("/")[2],
             plan.owner,
             plan.output,
             now,
@@ -161,6 +161,7 @@ class _Staging:
             self._apart,
             head,
             side_files=plan.side_files,
+            side_inputs=plan.side_inputs,
         )
         sealed = seal(
             manifest, {part.name: part.blob.digest for part in parts} or {STATEMENTS_NAME: statements.digest}, amr.key

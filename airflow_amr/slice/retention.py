@@ -20,7 +20,7 @@ from airflow_amr.model.manifest import REFINED_FOLDER
 from airflow_amr.model.plan import HOLDS_LEASE, JobRecord
 from airflow_amr.slice.cleanup import kill_waves
 from airflow_amr.slice.slice import Slice, has_ended
-from airflow_amr.slice.swap import recover
+from airflow_amr.slice.swap import recover, recover_all
 from airflow_amr.storage.datasets import find_dataset, read_dataset
 from airflow_amr.storage.filesystems import Storage
 
@@ -37,6 +37,8 @@ class Removal(NamedTuple):
 
 def collect(amr: Slice, retention_days: float, *, dry_run: bool) -> Iterator[Removal]:
     """Remove, or with `dry_run` only name, one thing at a time. A folder that the ledger does not know is left."""
+    if not dry_run:
+        recover_all(amr)
     folders = _folders_by_name(amr)  # before the ledger is read, so that every job here is in it
     ended = _end_abandoned(amr, retention_days, dry_run)
     graph = _Graph(amr, ended, time.time() - retention_days * _DAY)

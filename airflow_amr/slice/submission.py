@@ -15,9 +15,9 @@ from airflow_amr.ledger import jobs, workers
 from airflow_amr.model.drill import Drill
 from airflow_amr.model.errors import AmrError, UsageError
 from airflow_amr.model.job import InputFile, Job, Split
-from airflow_amr.model.manifest import Owner, Part
+from airflow_amr.model.manifest import Owner, Part, SideInput, folder_of_dataset
 from airflow_amr.model.plan import JobRecord, Plan
-from airflow_amr.model.recipe import Recipe, Request
+from airflow_amr.model.recipe import Recipe, Request, SideFile
 from airflow_amr.model.value import Blob, value_digest
 from airflow_amr.model.verdict import Policy
 from airflow_amr.planning.bundle import check_programs, write_bundle
@@ -132,10 +132,11 @@ def submit(
     ):
         planned, output = check_request(amr, request, owner, policy, overwrite=overwrite, drill=drill)
         splits = _with_datasets(amr.storage, planned)
+        side_inputs = tuple(_side_input(amr.storage, file) for file in request.side_files if file.content is None)
         write_bundle(amr.storage, request, snapshot)
         snapshot.flush()
         bundle = blob_of(file_chunks(amr.storage, snapshot.name))
-        programs = (request.recipe, bundle, keyed_digest(amr, request.credentials))
+        programs = (request.recipe, bundle, side_inputs, keyed_digest(amr, request.credentials))
         fingerprint = value_digest((programs, splits, output, policy is None, drill, amr.settings.engine))
         if running := _take_over_same(amr, owner, fingerprint):
             return running
@@ -153,7 +154,8 @@ def submit(
             f"{amr.root}/audit/{job.id}",
             request.properties,
             overwrite,
-            tuple(file.link for file in request.side_files if file.content is None),
+            tuple(each.link for each in side_inputs),
+            side_inputs,
         )
         # By real path, so that a file's readers are found whichever link each came by.
         files = {real_url(file.url): file.dataset for file in dict.fromkeys(split.file for split in splits)}
@@ -212,6 +214,13 @@ def _with_datasets(storage: Storage, splits: Sequence[Split]) -> tuple[Split, ..
         return replace(file, dataset=dataset) if unchanged else file
 
     return tuple(replace(split, file=noted(split.file)) for split in splits)
+
+
+def _side_input(storage: Storage, file: SideFile) -> SideInput:
+    url = real_url(file.url)
+    filesystem, path = storage.locate(folder := folder_of_dataset(url))
+    dataset = find_dataset(storage, folder) if filesystem.isdir(path) else None
+    return SideInput(file.link, url, dataset.digest if dataset else "")
 
 
 def _job(amr: Slice, request: Request, bundle: Blob, capture: bool, drill: Drill | None) -> Job:

@@ -83,7 +83,8 @@ def test_a_conviction_leaves_no_credential_in_any_file_log_xcom_or_rendered_fiel
         audited_job("listed", streaming_args={words!r}, output_path=HERE + "/out", {paths})
         StreamingMapReduceOperator.partial(
             task_id="mapped", streaming_args={" ".join(f'"{word}"' for word in words)!r}, {paths},
-            env={{"HMAC_KEY": "canary-{{{{ '7f3a' }}}}-dict"}}, audit=False
+            env={{"HMAC_KEY": "canary-{{{{ '7f3a' }}}}-dict"}}, audit=False,
+            secrets={{"TENANT": "canary-{{{{ '7f3a' }}}}-tenant"}}
         ).expand(output_path=[HERE + "/other"])
     """)
     assert (run.state, dags.lines()) == ("success", canary_output(text))

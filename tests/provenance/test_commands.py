@@ -117,5 +117,11 @@ def test_a_closed_pipe_ends_a_trace_as_it_ends_grep(chain):
 
 def test_a_home_may_hold_what_a_url_would_quote(chain):
     home = chain.folder / "a%41?b"
-    assert chain.cli("workers", env={"AMR_HOME": str(home)}).returncode == 0
+    assert chain.cli("run", "-input", "mapper.py", "-output", "copy", env={"AMR_HOME": str(home)}).returncode == 0
     assert (home / "ledger.db").exists()
+
+
+@pytest.mark.parametrize("command", [["lineage", "out"], ["trace", "mapper.py:1", "--forward"]])
+def test_the_wrong_home_is_named_and_not_made(chain, command):
+    done = chain.cli(*command, env={"AMR_HOME": str(chain.folder / "mistaken")})
+    assert (done.returncode, "mistaken" in done.stderr, (chain.folder / "mistaken").exists()) == (2, True, False)

@@ -104,7 +104,7 @@ def test_a_side_file_is_an_edge_in_traces_and_lineage(bench, tracer, side):
     assert (table.url, bool(table.dataset)) == (str(bench.folder / side.partition("#")[0]), is_published)
     steps = json.loads(bench.cli("lineage", "last", "--json").stdout)["jobs"]
     assert [step["name"] for step in steps] == ["out"] * is_published + ["joined", "last"]
-    assert [each["side_file"] for each in steps[-2]["inputs"]] == [False, True, True, True]
+    assert (len(steps[-2]["inputs"]), len(steps[-2]["side_files"])) == (1, 3)
 
 
 def test_a_header_may_have_fed_every_row(bench, tracer):

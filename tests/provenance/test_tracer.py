@@ -82,7 +82,7 @@ def test_mistaken_questions_are_refused(large):
         (bench.folder / "out", {"lines": 1}, "is a folder"),
         (bench.folder / "in.txt", {"lines": 1}, "--forward"),
         (bench.folder / "nothing", {"lines": 1}, "does not exist"),
-        (bench.folder / "mapper.py", {"lines": 1, "forward": True}, "No published job"),
+        (bench.write("unread.txt", "a\n"), {"lines": 1, "forward": True}, "No published job"),
         (FileId(job, "output", -1), {"lines": 1}, "no output file"),
         (FileId("../out", "output", 0), {"lines": 1}, "no such job"),
     ]:
