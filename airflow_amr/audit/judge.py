@@ -16,12 +16,12 @@ from airflow_amr.model.job import Order
 from airflow_amr.model.receipt import Result, file_name
 from airflow_amr.model.value import ROLES
 from airflow_amr.model.verdict import Differences, Outcome, StageFinding
+from airflow_amr.provenance.packed import pack
 from airflow_amr.replay.replayer import Replayer
 from airflow_amr.runtime.inputs import StageInput
 from airflow_amr.runtime.process import Limits
 from airflow_amr.storage.blobs import copy_segments, store, write_segments
 from airflow_amr.storage.filesystems import Storage
-from airflow_amr.storage.packed import pack
 
 CLOCK_GAP_SECONDS = 1.05
 """Between the two whole replays, so that a program that prints the time cannot look deterministic."""

@@ -16,9 +16,9 @@ from blake3 import blake3
 
 from airflow_amr.model.manifest import REFINED_FOLDER
 from airflow_amr.provenance.capture import Columns
+from airflow_amr.provenance.packed import pack
 from airflow_amr.provenance.trails import HeldFile, Trail
 from airflow_amr.storage.filesystems import Storage
-from airflow_amr.storage.packed import pack
 
 log = logging.getLogger(__name__)
 

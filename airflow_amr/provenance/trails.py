@@ -7,12 +7,12 @@ import numpy as np
 
 from airflow_amr.model.errors import DamagedError
 from airflow_amr.model.value import Blob, digest_of
+from airflow_amr.provenance.packed import ENDING, PackedFile
 from airflow_amr.provenance.runs import Runs
 from airflow_amr.storage import columns
 from airflow_amr.storage.columns import Column, runs_of
 from airflow_amr.storage.filesystems import LOCAL, Storage
 from airflow_amr.storage.lines import Ints, running_total
-from airflow_amr.storage.packed import ENDING, PackedFile
 
 Trail = dict[str, Column]
 _READ_WHOLE_BYTES = 1 << 18

@@ -52,10 +52,6 @@ def why_not() -> str:
     )
 
 
-def can_confine() -> bool:
-    return not why_not()
-
-
 def kind() -> Kind:
     """Raises UsageError where there is none."""
     if _IS_SUPPORTED and (best := _best()):

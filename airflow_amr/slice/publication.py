@@ -30,6 +30,7 @@ from airflow_amr.model.receipt import segments_in
 from airflow_amr.model.value import Blob, digest_of
 from airflow_amr.model.verdict import Policy
 from airflow_amr.provenance.capture import Pages
+from airflow_amr.provenance.packed import pack
 from airflow_amr.replay.rows import part_rows
 from airflow_amr.slice.head import record_head
 from airflow_amr.slice.lease import refuse_foreign
@@ -43,7 +44,6 @@ from airflow_amr.storage.datasets import Dataset
 from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.formats import output_format
 from airflow_amr.storage.lines import Bytes
-from airflow_amr.storage.packed import pack
 from airflow_amr.storage.signing import seal
 
 log = logging.getLogger(__name__)

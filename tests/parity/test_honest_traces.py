@@ -27,7 +27,7 @@ def visits_of(key):
 
 def cards_from(key):
     towns = numbers_where("cards.txt", lambda line: line == b"town: " + key)
-    return {(name, number + step) for name, number in towns for step in (0, 1)}
+    return {(name, number + step) for name, number in towns for step in (0, 1, 2)}  # the blank line ends the card
 
 
 SOURCES = {

@@ -32,7 +32,7 @@ def test_a_convicted_job_leaves_no_credential_and_its_evidence_replays_when_give
     assert bench.lines() == canary_output(TEXT)
     (evidence,) = json.loads(done.stdout)["evidence"]
 
-    checked = bench.cli("check", *COMMAND, "--overwrite")
+    checked = bench.cli("check", *COMMAND, "--overwrite", env=environment)
     plain, short = bench.cli("verify", evidence), bench.cli("verify", evidence, "--replay")
     given = ["verify", evidence, "--replay", "--credential", "SALT_SECRET"]
     right = bench.cli(*given, env={"SALT_SECRET": f"{CANARY}-salt"})

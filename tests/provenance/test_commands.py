@@ -117,7 +117,7 @@ def test_a_closed_pipe_ends_a_trace_as_it_ends_grep(chain):
 
 def test_a_home_may_hold_what_a_url_would_quote(chain):
     home = chain.folder / "a%41?b"
-    assert chain.cli("run", "-input", "mapper.py", "-output", "copy", env={"AMR_HOME": str(home)}).returncode == 0
+    assert chain.cli("run", "-input", "mapper.py", "-output", "homed", env={"AMR_HOME": str(home)}).returncode == 0
     assert (home / "ledger.db").exists()
 
 

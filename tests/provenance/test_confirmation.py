@@ -8,10 +8,10 @@ import pytest
 from airflow_amr.model.errors import DamagedError
 from airflow_amr.model.verdict import Policy
 from airflow_amr.provenance import small_job, trails
+from airflow_amr.provenance.packed import pack
 from airflow_amr.provenance.programs import Programs
 from airflow_amr.storage.blobs import blob_of
 from airflow_amr.storage.filesystems import LOCAL
-from airflow_amr.storage.packed import pack
 from airflow_amr.tracing import Tracer
 from tests.provenance.support import RECOUNT, numbers
 from tests.support import WORD_COUNT, prose

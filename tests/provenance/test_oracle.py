@@ -11,8 +11,8 @@ import pytest
 from msgspec.structs import replace
 
 from airflow_amr.ledger import datasets
+from airflow_amr.provenance.packed import PackedFile
 from airflow_amr.storage.filesystems import LOCAL
-from airflow_amr.storage.packed import PackedFile
 from airflow_amr.tracing import Tracer
 from tests import support
 from tests.provenance import programs

@@ -7,13 +7,10 @@ import pytest
 from airflow_amr.model.verdict import Policy, replay_modes
 from airflow_amr.provenance import narrowing, refiner
 from airflow_amr.provenance.specimen import Specimen
-from airflow_amr.replay.confine import can_confine
 from airflow_amr.slice.settings import Settings
 from airflow_amr.tracing import Tracer, trace
 from tests.provenance.support import AWK_WORD_COUNT, awk_job, kinds, lines_holding, numbers
 from tests.support import prose
-
-pytestmark = pytest.mark.skipif(not can_confine(), reason="refining needs Landlock")
 
 ONE_MAP = f"-D mapreduce.job.maps=1 {AWK_WORD_COUNT}"
 MAP_ONLY = "-D mapreduce.job.maps=1 -input in.txt -output out -mapper 'awk -f m.awk' -files m.awk -reducer NONE"

@@ -3,11 +3,11 @@ import pytest
 
 from airflow_amr.model.errors import MalformedError, UsageError
 from airflow_amr.model.receipt import segments_in
+from airflow_amr.provenance.packed import PackedFile, pack
 from airflow_amr.storage import columns
 from airflow_amr.storage.blobs import write_segments
 from airflow_amr.storage.columns import BLOCK_LENGTH, ScratchColumn
 from airflow_amr.storage.filesystems import LOCAL
-from airflow_amr.storage.packed import PackedFile, pack
 from airflow_amr.storage.spans import encode_spans, read_spans
 
 
@@ -68,7 +68,7 @@ def test_a_descent_between_blocks_is_seen(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    data = b"".join(pack({}))[:-1] + b"\2"
+    data = b"".join(pack({}))[:-1] + b"\3"
     (tmp_path / "packed").write_bytes(data)
     with pytest.raises(UsageError, match="newer provenance format"):
         PackedFile(LOCAL, str(tmp_path / "packed"), len(data))

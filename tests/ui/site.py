@@ -23,7 +23,7 @@ def run_jobs(bench):
     """sales.first feeds secret_dag.middle, which feeds sales.last. Returns the reports by task."""
     files = {
         "orders.txt": f"{MARKUP}\n" + "".join(f"order\t{number}\n" for number in range(250)),
-        "secret.txt": f"{MARKUP.replace(' ', '/')}secret\n" * 400,
+        "secret.txt": f"{MARKUP.replace(' ', '/')}secret\n" * 500,  # either half has two of every 100th line
         "copy.py": COPY,
         "cheat.py": cheating(MAPPER, "alter"),
         "reducer.py": REDUCER,

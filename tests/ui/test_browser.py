@@ -1,7 +1,9 @@
 """Chromium on the Airflow that `make ui` starts. The tests share one login, and the release comes last."""
 
 import json
+import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -132,6 +134,10 @@ def test_a_movie_rating_is_clicked_through_to_its_tweets_and_back(demo, page, fr
     frame.get_by_role("link", name="First inputs").click()
     _, _, november, december = rating.split("\t")
     expect(frame.locator("a.record")).to_have_count(int(november) + int(december))
+    expect(frame.locator(".badge")).to_contain_text("As recorded")
+    command = shlex.split(frame.locator(".note pre").text_content())
+    subprocess.run(command, env=os.environ | {"AMR_HOME": str(demo.folder / "amr")}, check=True, capture_output=True)
+    frame.get_by_role("link", name="First inputs").click()
     expect(frame.locator(".badge")).to_contain_text("Exact")
     tweets = [text.strip() for text in frame.locator("a.record").all_text_contents()]
     assert set(tweets) <= set((demo.folder / "amr/movies/synthetic/tweets.txt").read_text().splitlines())
