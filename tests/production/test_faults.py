@@ -168,7 +168,7 @@ def test_a_program_that_prints_lines_for_ever_is_stopped_before_the_disk_is_full
 
 
 def test_a_worker_that_is_killed_for_memory_is_replaced(bench):
-    suicide = "import os\nif os.environ['AMR_WORKER'] == 'local-1':\n    import psutil; psutil.Process().parent().parent().kill()\n"
+    suicide = "import os, psutil\nif os.environ['AMR_WORKER'] == 'local-1':\n    psutil.Process().parents()[1].kill()\n"
     bench.word_count(TEXT, suicide + MAPPER)
     (lost,) = [attempt for attempt in bench.run(WORD_COUNT).attempts if attempt.state == "lost"]
     assert "killed, perhaps for lack of memory" in lost.reason
