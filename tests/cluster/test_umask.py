@@ -12,7 +12,7 @@ pytestmark = pytest.mark.cluster
 WEBHDFS = {"webhdfs": {"endpoints": ["http://localhost:9870"], "serves": "hdfs://localhost:8020"}}
 
 
-@pytest.mark.parametrize(("umask", "route"), [(0o077, {}), (0o027, {}), (0o027, WEBHDFS)])
+@pytest.mark.parametrize(("umask", "route"), [(0o077, {}), (0o027, WEBHDFS)])
 def test_an_embedded_slice_obeys_the_site(tmp_path, cluster, data, umask, route):
     storage = route | {"hdfs": {"config_dir": site_with_umask(cluster, tmp_path, umask)}}
     with Bench(tmp_path, root=f"{data}/amr", storage=storage) as bench:

@@ -1,11 +1,15 @@
 """The ways in which Hadoop would keep a wave waiting for ever."""
 
+import time
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from airflow_amr.engines.base import Wave
 from airflow_amr.engines.hadoop.properties import WAVE_TAG, container_mb, eligible_nodes, master_mb
 from airflow_amr.engines.hadoop.yarn import Application, Node, Yarn
+
+_MOST_QUEUED_MINUTES = 10
+"""For a wave on one host that has the memory, but is held up by something else, such as cores or its queue."""
 
 
 def why_stranded(
@@ -35,10 +39,14 @@ def _why_not_placed(
     """For a wave on one host, which gives up rather than wait for whatever fills that host."""
     if not nodes:
         return no_host_left(wave)
-    needed_mb = master_mb(container_mb(wave, chosen, site, nodes), site, nodes)
-    if application.running_containers > 0 or any(node.free_mb >= needed_mb for node in nodes):
+    if application.running_containers > 0:
         return None
-    return f"{wave.on} has no room for a container of {needed_mb} MB, since other applications have filled it."
+    needed_mb = master_mb(container_mb(wave, chosen, site, nodes), site, nodes)
+    if all(node.free_mb < needed_mb for node in nodes):
+        return f"{wave.on} has no room for a container of {needed_mb} MB, since other applications have filled it."
+    if time.time() - application.started_time / 1000 > _MOST_QUEUED_MINUTES * 60:
+        return f"YARN started nothing on {wave.on} in {_MOST_QUEUED_MINUTES} minutes. {application.diagnostics}".strip()
+    return None
 
 
 def must_yield(application: Application, nodes: Sequence[Node], running: Sequence[Application]) -> bool:

@@ -1,6 +1,8 @@
 """How a wave becomes containers and properties."""
 
 import random
+import time
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -13,7 +15,7 @@ from airflow_amr.engines.hadoop.batch import (
     share_out,
 )
 from airflow_amr.engines.hadoop.properties import chosen_properties, container_mb, eligible_nodes, wave_properties
-from airflow_amr.engines.hadoop.stranding import must_yield
+from airflow_amr.engines.hadoop.stranding import must_yield, why_stranded
 from airflow_amr.engines.hadoop.yarn import Application, Node
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import InputFile, Job, Order, Split, task_name
@@ -119,6 +121,24 @@ def test_a_wave_on_one_host_runs_in_a_master_that_has_what_the_task_asked_for():
     assert [properties[f"yarn.app.mapreduce.am.{name}"] for name in names] == ["1280", "3", "1", "A=b"]
     assert properties["mapreduce.job.am.node-label-expression"] == "gpu"
     assert properties["mapreduce.job.am.strict-locality"] == "/r2/gpu"
+
+
+@pytest.mark.parametrize(
+    ("host", "containers", "minutes", "reason"),
+    [
+        ("a", 0, 9, None),
+        ("a", 0, 11, "YARN started nothing on a in 10 minutes. The queue is full."),
+        ("b", 0, 0, "b has no room for a container of 1680 MB, since other applications have filled it."),
+        ("b", 1, 11, None),
+        ("gone", 1, 0, "gone has no running NodeManager that this job may use."),
+    ],
+)
+def test_a_wave_on_one_host_is_stranded_only_for_a_true_reason(host, containers, minutes, reason):
+    started = int((time.time() - minutes * 60) * 1000)
+    application = Application("id", "ACCEPTED", started, "", "The queue is full.", running_containers=containers)
+    assert (
+        why_stranded(Wave("w", maps([1]), on=host), application, SimpleNamespace(nodes=lambda: NODES), {}, {}) == reason
+    )
 
 
 def test_a_jvm_option_that_holds_a_credential_is_left_out():
