@@ -7,9 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from airflow_amr.audit.auditor import audit_attempt
-from airflow_amr.ledger import workers
+from airflow_amr.ledger import attempts, tables, workers
 from airflow_amr.model.errors import AuditError
-from airflow_amr.model.verdict import Policy
+from airflow_amr.model.verdict import Policy, StageFinding, Verdict
 from airflow_amr.runtime.drill.output import Output
 from airflow_amr.slice import standing
 from airflow_amr.slice.loop import finish, run_tasks
@@ -183,3 +183,29 @@ def test_quarantine_never_takes_the_last_workers_silently(bench, monkeypatch, ca
     monkeypatch.setattr(bench.amr.engine, "workers", lambda: frozenset({"local-1"}))
     with pytest.raises(AuditError, match=r"No worker is left.*quarantined: local-1.*amr workers release"):
         bench.run(WORD_COUNT, overwrite=True)
+
+
+def test_a_file_that_the_auditor_may_not_read_is_not_damaged(tmp_path, monkeypatch):
+    attempt, open_read = run(tmp_path, ECHO), LOCAL.open_read
+
+    def refuse_the_workers(url, *args):
+        if url.startswith(attempt.order.folder):
+            raise PermissionError(13, "Permission denied", url)
+        return open_read(url, *args)
+
+    monkeypatch.setattr(LOCAL, "open_read", refuse_the_workers)
+    with pytest.raises(PermissionError):
+        verdict_on(attempt)
+
+
+def test_a_verdict_that_comes_later_leaves_an_attempt_damaged(bench):
+    bench.word_count(SMALL)
+    job_id = bench.submit(MAP_ONLY)
+    run_tasks(bench.amr, job_id)
+    attempt = report(bench.amr, job_id).attempts[0]
+    passed = StageFinding("map", "passed", "whole", 1, 1)
+    verdict = Verdict(job_id, attempt.name, attempt.worker, attempt.receipt_digest, QUICK, "faults", (passed,))
+    with bench.amr.ledger.writing() as db:
+        db.execute(tables.attempts.update().values(state="damaged"))
+        assert attempts.record_verdict(db, job_id, attempt, b"{}", verdict, None, 1).state == "damaged"
+    assert report(bench.amr, job_id).attempts[0].state == "damaged"

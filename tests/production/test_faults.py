@@ -10,8 +10,9 @@ import pytest
 import sqlalchemy as sa
 
 from airflow_amr.ledger import workers
-from airflow_amr.model.errors import AuditError, OutageError, ProgramError, UsageError
+from airflow_amr.model.errors import AuditError, InternalError, OutageError, ProgramError, UsageError
 from airflow_amr.model.manifest import Owner
+from airflow_amr.slice import slice as slices
 from airflow_amr.slice.loop import finish, run_tasks
 from airflow_amr.slice.report import report
 from tests.support import MAPPER, WORD_COUNT, Bench, count_words, prose
@@ -54,6 +55,7 @@ def test_a_full_disk_is_an_outage_that_keeps_the_old_output(bench, megabytes):
     )
     assert done.stdout.replace("home\n", "") == "exit 0\nexit 2\nold\t1\nout\nexit 0\n"
     assert "No space left on device" in done.stderr or "disk is full" in done.stderr
+    assert f"{bench.folder}/disk/" in done.stderr
     assert "Traceback" not in done.stderr
 
 
@@ -192,3 +194,15 @@ def test_work_files_are_private_and_provenance_is_no_more_readable_than_the_part
     assert {stat.S_IMODE(path.stat().st_mode) for path in (bench.folder / "out").rglob("*") if path.is_file()} == {
         0o640
     }
+
+
+@pytest.mark.parametrize("module", ["runtime.stage", "audit.examination"])
+def test_our_own_bug_is_called_one_and_is_not_tried_four_times(bench, monkeypatch, module):
+    name = {"runtime.stage": "write_segments", "audit.examination": "scan_input"}[module]
+    bench.write("broken.py", f"import airflow_amr.{module} as module\nmodule.{name} = None\n")
+    monkeypatch.setenv("PYTHONPATH", str(bench.folder))
+    monkeypatch.setattr(slices, "_PRELOADED", ("broken", *slices._PRELOADED))
+    bench.word_count(TEXT)
+    with pytest.raises(InternalError, match="This is a bug in airflow-amr"):
+        bench.run(f"{WORD_COUNT} -Dmapreduce.job.maps=1")
+    assert len(bench.last_report().attempts) <= 2

@@ -51,6 +51,7 @@ def test_the_cap_is_real():
 def test_a_compressed_line(bench, suffix):
     bench.write(f"in.{suffix}", COMPRESSORS[suffix](PIECE) * PIECES)
     assert "is longer than the limit of 256 MiB" in refusal(bench, f"in.{suffix}")
+    assert len(bench.last_report().attempts) == 1
 
 
 @pytest.mark.parametrize("options", [[], ["-Dtextinputformat.record.delimiter=END"]])

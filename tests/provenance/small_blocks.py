@@ -1,7 +1,7 @@
 """Workers and auditors load this first, so that a small job has many column blocks and many pages."""
 
-from airflow_amr.provenance import capture
-from airflow_amr.storage import columns, packed
+from airflow_amr.provenance import capture, packed
+from airflow_amr.storage import columns
 
 SIZES = ((columns, "BLOCK_LENGTH", 8), (packed, "BLOCK_LENGTH", 8), (capture, "PAGE_BYTES", 64))
 

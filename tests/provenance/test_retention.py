@@ -106,3 +106,13 @@ def test_a_blocked_job_expires_and_evidence_and_strangers_stay(bench):
     assert {removal.job for removal in gc_beyond_programs(bench)} == {job_id}
     assert files(bench.home / "work").keys() == {stranger} and files(bench.home / "evidence") == evidence != {}
     assert bench.cli("verify", next(iter(evidence))).returncode == 0
+
+
+def test_a_replaced_output_is_kept_for_a_job_that_had_it_as_a_side_file(bench, tracer):
+    bench.word_count("red fox\n")
+    bench.write("names.txt", "hen\n")
+    bench.run(WORD_COUNT)
+    bench.run(f"-input names.txt -output joined {RECOUNT},out#table")
+    bench.run(WORD_COUNT, overwrite=True)
+    assert not gc_beyond_programs(bench)
+    assert "hen\t1" in [record.text for record in tracer.trace("in.txt", 1, forward=True)]

@@ -9,6 +9,7 @@ from airflow_amr.model.errors import UsageError
 from airflow_amr.model.manifest import Owner
 from airflow_amr.slice.retention import collect
 from airflow_amr.slice.settings import Settings
+from airflow_amr.slice.slice import Slice
 from airflow_amr.tracing import FileId, Tracer, WithheldError, export, trace
 from tests.provenance.support import RECOUNT, job_at, kinds, lines_holding, numbers
 from tests.support import WORD_COUNT, Bench, prose
@@ -257,3 +258,15 @@ def test_a_part_that_was_read_through_a_link_still_links_when_that_has_gone(benc
     link.unlink()
     assert numbers(tracer.trace("second", pattern="^hen")) == [4]
     assert "hen\t1" in [each.text for each in tracer.trace("in.txt", 4, forward=True) if "second" in each.file]
+
+
+def test_two_slices_in_one_process_keep_their_own_credentials(tmp_path):
+    fsspec.register_implementation("vault", Vault, clobber=True)
+    right, wrong = (
+        Slice(Settings.build({"home": str(tmp_path / token), "storage": {"vault": {"token": token}}})).storage
+        for token in ("sesame", "barley")
+    )
+    assert not right.exists("vault://nothing")
+    with pytest.raises(AssertionError):
+        wrong.exists("vault://nothing")
+    assert not right.exists("vault://nothing")

@@ -1,12 +1,15 @@
 """Rule 2: who is convicted, who stays a suspect, and how a suspect is trusted again."""
 
+import json
 import random
+import shlex
 from itertools import combinations
 from math import comb
 
 import pytest
 
 from airflow_amr.ledger import workers
+from airflow_amr.model.drill import Drill
 from airflow_amr.model.errors import AuditError
 from airflow_amr.model.manifest import Owner
 from airflow_amr.model.trial import RUNS, TrialRun, next_side, outcome
@@ -106,3 +109,17 @@ def test_an_unverifiable_task_passes_once_its_cause_is_mended(bench):
     needed.touch()
     finish(bench.amr, job_id)
     assert bench.lines() == count_words(TEXT) and not having(bench.last_report(), "unverifiable")
+
+
+def test_a_malformed_file_convicts_with_no_trial(bench):
+    bench.word_count(TEXT)
+    report = bench.run(WORD_COUNT, drill=Drill(("local-1",), "hostile-file"))
+    assert (report.convicted, report.trials) == (["local-1"], {})
+    assert "malformed" in bench.cli("verify", *report.evidence).stdout
+
+
+def test_a_drill_that_changes_nothing_says_so(bench):
+    bench.word_count(TEXT)
+    command = ["run", *shlex.split(WORD_COUNT), "--overwrite", "--drill", "stateless"]
+    assert "No alarm fired" in bench.cli(*command).stdout
+    assert json.loads(bench.cli(*command, "--json").stdout)["alarm_fired"] is False
