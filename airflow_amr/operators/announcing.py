@@ -14,6 +14,7 @@ from airflow.sdk.observability import stats
 from airflow_amr.ledger import notices
 from airflow_amr.model.errors import OutageError
 from airflow_amr.model.verdict import TRUST_WORDS
+from airflow_amr.model.wording import NO_ALARM
 from airflow_amr.slice.dispatch import printable
 from airflow_amr.slice.report import Report
 from airflow_amr.slice.slice import Slice
@@ -57,6 +58,10 @@ def _log(report: Report) -> None:
     if report.convicted:
         how = "in a drill" if plan.job.drill else "and quarantined"
         log.warning("Convicted %s: %s.", how, ", ".join(report.convicted))
+    if report.suspects:
+        log.warning("Suspected, with evidence that is unproven: %s.", ", ".join(report.suspects))
+    if report.drill_went_unnoticed:
+        log.warning("%s", NO_ALARM)
     for path in report.evidence:
         log.warning("Evidence: %s", path)
     if report.dataset:

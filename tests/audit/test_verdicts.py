@@ -15,6 +15,7 @@ from airflow_amr.slice import standing
 from airflow_amr.slice.loop import finish, run_tasks
 from airflow_amr.slice.report import report
 from airflow_amr.storage.filesystems import LOCAL
+from airflow_amr.storage.signing import seal
 from benchmarks.attempts import HonestAttempt, python
 from tests.audit.support import MAP_ONLY, QUICK, having, numbered, standings
 from tests.support import MAPPER, REDUCER, WORD_COUNT, cheating, count_words, prose
@@ -186,14 +187,14 @@ def test_quarantine_never_takes_the_last_workers_silently(bench, monkeypatch, ca
 
 
 def test_a_file_that_the_auditor_may_not_read_is_not_damaged(tmp_path, monkeypatch):
-    attempt, open_read = run(tmp_path, ECHO), LOCAL.open_read
+    attempt, os_open = run(tmp_path, ECHO), os.open
 
-    def refuse_the_workers(url, *args):
-        if url.startswith(attempt.order.folder):
+    def refuse_the_workers(url, *args, **options):
+        if str(url).startswith(attempt.order.folder):
             raise PermissionError(13, "Permission denied", url)
-        return open_read(url, *args)
+        return os_open(url, *args, **options)
 
-    monkeypatch.setattr(LOCAL, "open_read", refuse_the_workers)
+    monkeypatch.setattr(os, "open", refuse_the_workers)
     with pytest.raises(PermissionError):
         verdict_on(attempt)
 
@@ -205,7 +206,8 @@ def test_a_verdict_that_comes_later_leaves_an_attempt_damaged(bench):
     attempt = report(bench.amr, job_id).attempts[0]
     passed = StageFinding("map", "passed", "whole", 1, 1)
     verdict = Verdict(job_id, attempt.name, attempt.worker, attempt.receipt_digest, QUICK, "faults", (passed,))
+    sealed = seal(verdict, {}, bench.amr.key)
     with bench.amr.ledger.writing() as db:
         db.execute(tables.attempts.update().values(state="damaged"))
-        assert attempts.record_verdict(db, job_id, attempt, b"{}", verdict, None, 1).state == "damaged"
+        assert attempts.record_verdict(db, job_id, attempt, sealed, verdict, None, 1).state == "damaged"
     assert report(bench.amr, job_id).attempts[0].state == "damaged"
