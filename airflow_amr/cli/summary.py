@@ -99,7 +99,14 @@ def _attempt_json(attempt: Attempt) -> dict[str, Any]:
 
 
 def _as_json(report: Report | None, error: AmrError | None) -> dict[str, Any]:
-    least = {"published": False, "convicted": [], "evidence": [], "attempts": [], "error": error and str(error)}
+    least = {
+        "published": False,
+        "convicted": [],
+        "suspects": [],
+        "evidence": [],
+        "attempts": [],
+        "error": error and str(error),
+    }
     if report is None:
         return least
     return least | {

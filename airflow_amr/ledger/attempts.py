@@ -106,6 +106,7 @@ def differences(db: Connection, job_id: str, attempt: Attempt) -> Differences | 
 
 
 def _attempt(row: sa.Row[Any]) -> Attempt:
+    receipt = unseal(row.receipt, Receipt, None) if row.receipt else None
     return Attempt(
         row.task,
         row.number,
@@ -114,11 +115,12 @@ def _attempt(row: sa.Row[Any]) -> Attempt:
         row.input,
         row.worker,
         row.receipt_digest,
-        unseal(row.receipt, Receipt, None) if row.receipt else None,
+        receipt,
         unseal(row.verdict, Verdict, None) if row.verdict else None,
         row.reason,
         row.ended - row.started if row.started and row.ended else 0,
         row.blame,
         row.evidence,
         row.stderr,
+        msgspec.json.decode(row.counters) if row.counters else receipt.counters if receipt else {},
     )

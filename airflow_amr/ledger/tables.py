@@ -100,6 +100,7 @@ attempts = Table(
     Column("verdict_entry", BigInteger),
     Column("differences", LargeBinary),
     Column("stderr", Text, nullable=False, default=""),
+    Column("counters", LargeBinary),
     Column("methods", Text, nullable=False, default="", comment="How each stage was audited, as in map:sample."),
     Index(  # all that the pages add up, so that they never read the rows
         "ix_amr_attempts_tally",

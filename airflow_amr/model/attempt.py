@@ -3,7 +3,7 @@
 from typing import Literal
 
 from airflow_amr.model.job import attempt_name
-from airflow_amr.model.receipt import Receipt
+from airflow_amr.model.receipt import Counters, Receipt
 from airflow_amr.model.value import Value
 from airflow_amr.model.verdict import Verdict
 
@@ -37,6 +37,7 @@ class Attempt(Value):
     blame: Blame = ""
     evidence: str = ""
     stderr: str = ""
+    counters: Counters = {}
 
     @property
     def name(self) -> str:

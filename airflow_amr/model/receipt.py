@@ -8,6 +8,7 @@ from airflow_amr.model.value import Blob, Count, Digest, Stage, Value, value_dig
 
 MAX_RECEIPT_BYTES = 16 << 20
 
+Counters = dict[str, dict[str, int]]
 Reading = Literal["late", "eager"]
 """Whether a group's output is printed on seeing the next group's first line, or before reading it."""
 
@@ -64,6 +65,9 @@ class Receipt(Value):
     worker: str
     stages: tuple[StageReceipt, ...] = ()
     failure: Failure | None = None
-    counters: dict[str, dict[str, int]] = {}
+    counters: Counters = {}
+    """In version 1. Later ones have `counted`."""
     stderr: Blob | None = None
     """A file with the end of the programs' stderr. That may hold input records, and receipts are published."""
+    counted: Blob | None = None
+    """A file with the programs' counters, as JSON. Their names may hold anything too."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from airflow_amr.model.cluster import UMASK
 from airflow_amr.model.errors import UsageError
-from airflow_amr.model.recipe import MAX_REDUCERS, Recipe, Request, placeholder
+from airflow_amr.model.recipe import MAX_REDUCERS, PLACEHOLDER_START, Recipe, Request, placeholder
 from airflow_amr.planning import classes
 from airflow_amr.planning.boundaries import SAMPLE_PROPERTY, with_boundaries
 from airflow_amr.planning.credentials import Credentials, is_hadoops_credential
@@ -60,6 +60,11 @@ def parse(
     words = shell_words(args) if isinstance(args, str) else list(args)
     if any("\0" in word for word in words):
         raise UsageError("The command holds a NUL character, which no program can be given. Remove it.")
+    if any(PLACEHOLDER_START in word for word in words):
+        raise UsageError(
+            f"The command holds the text {PLACEHOLDER_START}, which stands for a credential where a job is stored. "
+            "Put the credential's value there, or have the program make that text from two pieces."
+        )
     options = Options([*without_launcher(words), *function_options(functions or {})])
     given, variables = given_properties(storage, options, files_base), options.pairs("cmdenv")
     variables |= {name: _from_environment(name) for name in options.all("secret") if name not in given | variables}

@@ -18,6 +18,9 @@ from airflow_amr.runtime.inputs import check_unchanged
 from airflow_amr.storage.lines import to_arrow
 
 Side = Literal["input", "output"]
+_TESTED_NEARBY = (
+    "In a large job, replays test what a record does to its neighbours. To test for effects further on, add --complete."
+)
 
 
 class FileId(NamedTuple):
@@ -134,6 +137,8 @@ class Trace:
     side_files: list[Context] = field(default_factory=list)
     unconfirmed: dict[str, list[str]] = field(default_factory=dict)
     """The names of the jobs through which no replay has confirmed the way, by the reason."""
+    tested_nearby: bool = False
+    """A forward trace crossed a large job, where replays tested only the neighbours of what it used."""
     complete: bool = True
     """False if a way on was gone, unaudited or withheld, so that records may be missing."""
 
@@ -148,9 +153,9 @@ class Trace:
 
     @property
     def assumptions(self) -> list[str]:
-        """What an answer that is only as recorded takes on trust, and why. Empty for any other."""
+        """What an answer that is only as recorded takes on trust, and why; or what replays left untested."""
         if not self.unconfirmed:
-            return []
+            return [_TESTED_NEARBY] * self.tested_nearby
         caveat = (
             "The answer is as recorded: no replay has confirmed it, so it may miss records if a program carries values "
             "from one record or group to another."

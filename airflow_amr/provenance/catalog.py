@@ -5,6 +5,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from airflow_amr.model.job import InputFile
+from airflow_amr.model.manifest import folder_of_dataset
 from airflow_amr.model.recipe import Recipe
 from airflow_amr.provenance.answer import File, JobInfo
 from airflow_amr.provenance.published import PublishedJob
@@ -15,6 +16,11 @@ from airflow_amr.storage.links import real_url
 if TYPE_CHECKING:
     from airflow_amr.ledger.database import Ledger
     from airflow_amr.ledger.datasets import DatasetRecord
+
+
+def side_file_names(path: str) -> set[str]:
+    """What a file or its dataset is called as a side file. A manifest of version 1 has no more than that."""
+    return {each.rpartition("/")[2] for each in (path, folder_of_dataset(path))}
 
 
 class Catalog:
@@ -72,12 +78,15 @@ class Catalog:
                 )
         return self._by_digest.get(record.digest)
 
-    def readers(self, dataset: str = "", url: str = "") -> list["DatasetRecord"]:
+    def readers(self, dataset: str = "", url: str = "", *, any_version: bool = False) -> list["DatasetRecord"]:
         """What was made from a dataset, or from a file that is in none, or with a folder above it as a side file."""
         from airflow_amr.ledger import datasets
 
-        real = real_url(url) if url else ""
-        paths = {real[:end] for end in range(1, len(real)) if real[end] == "/"} | (set() if dataset else {url, real})
+        paths = set()
+        if url:
+            real = real_url(url)
+            paths = {real[:end] for end in range(1, len(real)) if real[end] == "/"} | side_file_names(real)
+            paths |= {url, real} if any_version or not dataset else set()
         with self._ledger().reading() as db:
             found = [*(datasets.made_from(db, dataset) if dataset else ()), *datasets.made_from_file(db, paths)]
         return list(dict.fromkeys(found))

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from airflow_amr.model.errors import ProgramError, UsageError
+from airflow_amr.provenance.guessing import behind_header
 from airflow_amr.provenance.programs import Programs, Units
 from airflow_amr.provenance.published import TaskStage
 from airflow_amr.provenance.runs import Runs
@@ -77,7 +78,7 @@ def held_spans(
     orders = [everything, selection.near.numbers()[::-1], last]
     orders += [np.random.default_rng().permutation(everything)] if shuffle else []
     if stage.finding.context:
-        orders = [np.append(0, order[order > 0]) for order in orders]
+        orders = [behind_header(order, True) for order in orders]
     orders[1:] = [order for order in orders[1:] if len(order) and not np.array_equal(order, everything)]
 
     with suppress(ProgramError, UsageError):

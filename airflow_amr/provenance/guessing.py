@@ -1,4 +1,4 @@
-"""Finds every unit's rows in two replays, for a program that prints as it reads. Halving would need two for each unit.
+"""Finds all units' rows in three replays, for a program that prints as it reads. Halving would need two for each unit.
 
 The result is a guess, since the units shared a process. A unit is called exact only once it has been replayed alone.
 """
@@ -12,7 +12,7 @@ import numpy as np
 from airflow_amr.model.errors import ProgramError, UsageError
 from airflow_amr.provenance.dividing import between_dividers
 from airflow_amr.provenance.specimen import Specimen
-from airflow_amr.storage.lines import Ints, Lines, running_total, take
+from airflow_amr.storage.lines import Ints, Lines, ranges, running_total, take
 
 _PROBES = 24
 
@@ -25,7 +25,7 @@ class Divider(NamedTuple):
 
 
 def behind_header(units: Ints, header: bool) -> Ints:
-    return np.append(0, units) if header and units[0] else units
+    return np.append(0, units[units > 0]) if header else units
 
 
 class Guesser:
@@ -56,7 +56,9 @@ class Guesser:
         bounds = running_total(counts)
         if bounds[-1] != len(rows) or not take(rows, np.flatnonzero(is_other.repeat(counts))).equals(found[1]):
             return None
-        return counts
+        # Dividers do not disturb what a program keeps by key, such as the start of a session that ends later.
+        backward = self._specimen.replay(behind_header(units[::-1], header))
+        return counts if backward.equals(take(rows, ranges(bounds[:-1][::-1], counts[::-1]))) else None
 
     def _find_dividers(self, header: bool) -> tuple[Divider, Divider] | None:
         """Two small units that print equally many rows, and not the same ones."""

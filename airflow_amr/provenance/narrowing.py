@@ -59,11 +59,18 @@ class Narrowing:
             parts = [part for parts in self._threads.map(self._divide, level, [asked] * len(level)) for part in parts]
             level = [part for part in parts if asked.gains_from(part)]
 
-    def confirm(self, units: Ints, until: float) -> Unconfirmed:
-        """Replay guessed units alone. After the first few, it goes on only if it can finish in time."""
-        spans, began = self._spans, time.monotonic()
-        rows = spans.rows_by_span(units)
+    def confirm(self, units: Ints, until: float, backward: bool) -> Unconfirmed:
+        """Replay guessed units alone, and going forward all the others without them.
+
+        After the first few, it goes on only if it can finish in time.
+        """
+        spans, rows = self._spans, self._spans.rows_by_span(units)
         printed = take(self._specimen.rows, rows)
+        if not backward and not self._rest_is_unchanged_without(units, printed):
+            if time.monotonic() < self._deadline:
+                raise StartAgainError(spans)
+            return Unconfirmed(len(units), 1)
+        began = time.monotonic()
         edges = np.append(np.searchsorted(spans.owner[rows], units), len(rows))
         guessed = binaries(offsets_of(printed)[edges], bytes_of(printed))
         kinds = codes_of(take(self._specimen.units.data, units))  # one replay speaks for all units of the same bytes
@@ -86,8 +93,15 @@ class Narrowing:
             needed = (time.monotonic() - began) / max(done, 1) * (len(order) - done)
             if not all(held) or time.monotonic() + needed > until:
                 break
-        spans.standing[units[np.isin(kinds, order[:done])]] = Standing.OPEN
+        spans.standing[units[np.isin(kinds, order[:done])]] = Standing.ALONE if backward else Standing.OPEN
         return Unconfirmed(len(order) - done, needed)
+
+    def _rest_is_unchanged_without(self, units: Ints, printed: Lines) -> bool:
+        others = np.delete(np.arange(len(self._spans.first)), units)
+        with suppress(ProgramError, UsageError):
+            rest = self._specimen.replay(behind_header(others, self._spans.has_header)) if len(others) else printed[:0]
+            return add_up(self._specimen.rows, printed, rest, by_content=True) is not None
+        return False
 
     def _replay(self, start: int, stop: int, header: bool) -> Lines:
         return self._specimen.replay(behind_header(np.arange(start, stop), header))

@@ -65,7 +65,7 @@ class Question:
         walk.start(part, Reach.exactly(numbers))
 
     def _ask_of_readers(self, walk: Walk, url: str, dataset: str) -> None:
-        readers = [File(job, "input", number) for job, number in walk.readers(dataset, url)]
+        readers = [File(job, "input", number) for job, number in walk.readers(dataset, url, any_version=True)]
         if not (readers or walk.trace.notes):
             raise UsageError(
                 f"No published job of this slice has read {url}. Check the path, and that AMR_HOME is the job's."

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_SMALL_JOB_MAPS, _SMALL_JOB_BYTES = 32, 8 << 20
 _THREADS = 6  # most of a small replay is waiting for its process
 _OUT_OF_TIME = "the time for replays ran out. Trace again to go on from there, or raise --refine-seconds"
 
@@ -103,7 +104,9 @@ class Refiner(ExitStack):
 
         try:
             programs = self._programs(job)
-            may_run_small = policy and not (policy.replay or self._complete or crossing.met_wide_stage)
+            may_run_small = policy and not (
+                policy.replay or crossing.met_wide_stage or self.tests_to_the_end(job, backward)
+            )
             if not (may_run_small and SmallJob(job, steps, backward).confirms(programs, self._threads)):
                 # Mappers first: they need only their own input, and a reducer needs all of theirs.
                 for step in sorted(steps, key=lambda step: step.stage.finding.stage != "map"):
@@ -115,6 +118,12 @@ class Refiner(ExitStack):
         job.saved.put(names[0], {})
         return ""
 
+    def tests_to_the_end(self, job: PublishedJob, backward: bool) -> bool:
+        """Whether replays cover whole tasks. Forward they do where that is quick, since an effect may show far on."""
+        splits = [each.split for each in job.manifest.attempts if each.split]
+        is_small = len(splits) <= _SMALL_JOB_MAPS and sum(split.length for split in splits) <= _SMALL_JOB_BYTES
+        return self._complete or (is_small and not backward)
+
     def _test(self, programs: "Programs", step: Step, backward: bool) -> None:
         """On the stage's real input, and against the rows that it really printed."""
         from airflow_amr.provenance.experiment import Selection, Spanned, held_spans, select
@@ -125,9 +134,9 @@ class Refiner(ExitStack):
         if stage.finding.stage == "reduce":
             list(self._threads.map(programs.shuffled, [stages[-1] for stages in stage.job.maps]))
         specimen = Specimen(programs, stage)
-        selection = (
-            Selection(step.units, everything, everything) if self._complete else select(stage, step.units, backward)
-        )
+        selection = select(stage, step.units, backward)
+        if self.tests_to_the_end(stage.job, backward):
+            selection = Selection(step.units, everything if self._complete else selection.near, everything)
         recorded = Spanned(specimen.rows, specimen.recorded_bounds())
         if not held_spans(programs, stage, specimen.units, selection, backward, recorded, shuffle=self._complete):
             programs.replay_whole(stage)  # or the cause could be this host, and not the spans
@@ -144,7 +153,7 @@ class Refiner(ExitStack):
             return None
         spans = Spans.of(saved) if saved else Spans.wide(stage.finding.units, stage.rows)
         asked = Asked(spans, reach, direction == "backward")
-        if not (spans.worth_dividing(asked) or len(spans.touched(asked, Standing.GUESSED, surely=True))):
+        if not (spans.worth_dividing(asked) or len(spans.worth_confirming(asked))):
             obstacle = ""
         elif not obstacle:
             spans, obstacle = self._refine(stage, spans, asked)
@@ -171,8 +180,8 @@ class Refiner(ExitStack):
                 narrowing = Narrowing(programs.job, stage, specimen, spans, threads, self._deadline)
                 try:
                     narrowing.divide(asked)
-                    if len(guessed := spans.touched(asked, Standing.GUESSED, surely=True)):
-                        left = narrowing.confirm(guessed, self._end_of_share(stage))
+                    if len(guessed := spans.worth_confirming(asked)):
+                        left = narrowing.confirm(guessed, self._end_of_share(stage), asked.backward)
                     break
                 except StartAgainError as error:
                     spans = error.spans

@@ -22,6 +22,8 @@ class Standing(IntEnum):
     """One unit, which printed these rows among the others and has not been replayed alone."""
     JOINT = 3
     """A few units that act as one, as the lines of one CSV record do: each of its rows needs every one of them."""
+    ALONE = 4
+    """A guessed unit that has printed these rows alone. Other units' rows may yet depend on it."""
 
 
 class Span(NamedTuple):
@@ -80,7 +82,7 @@ class Spans:
 
     def back(self, rows: Reach) -> Reach:
         spans = self._spans_of(self.with_twins(rows.possible.numbers()))
-        sure = self._exact(self._spans_of(self._without_parted_twins(rows.sure.numbers())))
+        sure = self._exact(self._spans_of(self._without_parted_twins(rows.sure.numbers())), Standing.ALONE)
         return Reach(Runs.covering(spans, self._stops(spans)), Runs.covering(sure, self._stops(sure)))
 
     def forward(self, units: Reach) -> Reach:
@@ -94,6 +96,10 @@ class Spans:
         """The spans of this standing that hold what is asked."""
         spans = Runs.of((self.owner if asked.backward else self.first)[asked.sure if surely else asked.possible])
         return np.extract(self.standing[spans.numbers()] == standing, spans.numbers())
+
+    def worth_confirming(self, asked: Asked) -> Ints:
+        unproven = (Standing.GUESSED,) if asked.backward else (Standing.GUESSED, Standing.ALONE)
+        return np.sort(np.concatenate([self.touched(asked, each, surely=True) for each in unproven]))
 
     def worth_dividing(self, asked: Asked) -> list[Span]:
         starts = self.touched(asked, Standing.OPEN)
@@ -120,9 +126,9 @@ class Spans:
     def _stops(self, spans: Ints) -> Ints:
         return np.searchsorted(self.first, spans, "right")
 
-    def _exact(self, spans: Ints) -> Ints:
+    def _exact(self, spans: Ints, *also: Standing) -> Ints:
         is_one_unit = (self._stops(spans) == spans + 1) & (self.standing[spans] == Standing.OPEN)
-        return np.extract(is_one_unit | (self.standing[spans] == Standing.JOINT), spans)
+        return np.extract(is_one_unit | np.isin(self.standing[spans], (Standing.JOINT, *also)), spans)
 
     def _spans_of(self, rows: Ints) -> Ints:
         return Runs.of(self.owner[rows]).numbers()

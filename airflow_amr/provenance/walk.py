@@ -9,7 +9,7 @@ from airflow_amr.model.job import InputFile
 from airflow_amr.model.manifest import SideInput, folder_of_dataset
 from airflow_amr.model.value import ROLES
 from airflow_amr.provenance.answer import Context, File, Hit, JobInfo, Note, Trace
-from airflow_amr.provenance.catalog import Catalog
+from airflow_amr.provenance.catalog import Catalog, side_file_names
 from airflow_amr.provenance.crossing import Crossing, Direction
 from airflow_amr.provenance.files import PagedFile
 from airflow_amr.provenance.links import carry, same_records
@@ -36,24 +36,26 @@ class Walk:
 
     def start(self, file: File, reach: Reach) -> None:
         if not self.backward:
-            self._into_readers(file, reach)
+            self._into_readers(file, reach, any_version=True)
         elif file.side == "output":
             self._waiting[file.job][file.number].append(reach)
         else:
             self._before(file, reach, list_here=False)
 
-    def _into_readers(self, file: File, reach: Reach) -> None:
+    def _into_readers(self, file: File, reach: Reach, *, any_version: bool) -> None:
         if not reach:
             return
         read = file.job.inputs[file.number].file if file.side == "input" else None
-        readers = list(self.readers(read.dataset if read else file.job.dataset.digest, file.url))
+        dataset = read.dataset if read else file.job.dataset.digest
+        readers = list(self.readers(dataset, file.url, any_version=any_version))
         if read and (file.job, file.number) not in readers:
             readers.append((file.job, file.number))
             message = f"The link {file.url} now leads elsewhere, so other jobs that read the same file may be left out."
             self.cut_short(Note("changed", message))
         for reader, number in readers:
             theirs = reader.inputs[number]
-            if not read or read.dataset or (theirs.file.size, theirs.file.modified) == (read.size, read.modified):
+            is_unchanged = read and (theirs.file.size, theirs.file.modified) == (read.size, read.modified)
+            if is_unchanged or (dataset and theirs.file.dataset == dataset):
                 self.enter(reader, number, self._carried(reach, file.paged, theirs.paged))
             elif same_records(reach.possible, file.paged, theirs.paged):
                 self.enter(reader, number, reach)
@@ -64,26 +66,38 @@ class Walk:
     def enter(self, job: PublishedJob, input_number: int, reach: Reach) -> None:
         self._waiting[job][input_number].append(reach)
 
-    def readers(self, dataset: str, url: str) -> Iterable[tuple[PublishedJob, int]]:
+    def readers(self, dataset: str, url: str, *, any_version: bool) -> Iterable[tuple[PublishedJob, int]]:
         """The jobs that a forward trace can enter from this file, each with its own number for it.
 
-        Those that had it as a side file are crossed here.
+        With `any_version`, also those that read another dataset's file at this path. Those that had it as a side file
+        are crossed here.
         """
-        made = self._catalog.record(dataset) if dataset else None
-        for record in self._catalog.readers(dataset, url):
-            if made and record.published <= made.published:
+        made, path = self._catalog.record(dataset) if dataset else None, real_url(url)
+        for record in self._catalog.readers(dataset, url, any_version=any_version):
+            if not any_version and made and record.published <= made.published:
                 continue  # it was given a folder above the dataset, before the dataset was there
             job = self._catalog.open(record)
             if not job:
                 self._lost_reader(record.job_id, record.digest, replaced=record.replaced is not None)
                 continue
             files = sorted({each.split.file for each in job.manifest.attempts if each.split}, key=lambda file: file.url)
-            numbers = [number for number, file in enumerate(files) if self._is_the_file(file, dataset, url)]
-            as_side_file = any(_ships(side, dataset, url) for side in job.manifest.side_inputs)
+            numbers = [
+                number
+                for number, file in enumerate(files)
+                if self._is_the_file(file, dataset, url) or (any_version and real_url(file.url) == path)
+            ]
+            as_side_file = record.digest != dataset and any(
+                _ships(side, dataset, path, any_version) for side in job.manifest.side_inputs
+            )
             if (numbers or as_side_file) and self._may_enter(job):
                 yield from ((job, number) for number in numbers)
                 if as_side_file:
                     self._through_side_file(job, url)
+            if not job.manifest.side_inputs and (names := side_file_names(path).intersection(job.manifest.side_files)):
+                message = (
+                    f"Job {job.id} had a side file named {min(names)} and did not record its path, so it is left out."
+                )
+                self.cut_short(Note("gone", message) if self._allow(JobInfo.of(job)) else WITHHELD)
             elif not (numbers or as_side_file or dataset):
                 message = f"Job {job.id} read {url} through a link that now leads elsewhere, so it is left out."
                 self.cut_short(Note("changed", message) if self._allow(JobInfo.of(job)) else WITHHELD)
@@ -131,6 +145,8 @@ class Walk:
             with suppress(DisprovedError):
                 if why := self._refiner.confirm(job, crossing, "backward" if self.backward else "forward"):
                     self.trace.unconfirmed.setdefault(why, []).append(job.name)
+                elif crossing.steps and not (self.backward or self._refiner.tests_to_the_end(job, backward=False)):
+                    self.trace.tested_nearby = True
                 return crossing, found
 
     def _before(self, file: File, reach: Reach, list_here: bool) -> None:
@@ -159,8 +175,8 @@ class Walk:
             self.trace.note(Note("replaced", message))
         if self._one_step or not file.job.replaced:
             self._hits[file.id].append(Hit(file, reach))
-        if not self._one_step:
-            self._into_readers(file, reach)
+        if not self._one_step:  # another version's readers are reached through the job that made that version
+            self._into_readers(file, reach, any_version=False)
 
     def _is_the_file(self, file: InputFile, dataset: str, url: str) -> bool:
         if file.dataset != dataset:
@@ -228,13 +244,12 @@ def _name(job: PublishedJob) -> str:
     return f"job {job.manifest.name} ({job.id})"
 
 
-def _ships(side: SideInput, dataset: str, url: str) -> bool:
+def _ships(side: SideInput, dataset: str, path: str, any_version: bool) -> bool:
     """Whether a side file is this file, or a folder that holds it."""
-    path = real_url(url)
-    if not side.dataset:
-        return f"{path}/".startswith(f"{side.url}/")
+    if f"{path}/".startswith(f"{side.url}/") and (any_version or not side.dataset):
+        return True
     part = side.url.removeprefix(folder_of_dataset(side.url))  # by name, since a dataset may have been moved
-    return side.dataset == dataset and path.endswith(part)
+    return bool(dataset) and side.dataset == dataset and path.endswith(part)
 
 
 def _identity(file: File) -> Hashable:

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 from pathlib import Path
 
+import msgspec
+
 from airflow_amr.model.errors import (
     DamagedError,
     InputChangedError,
@@ -17,7 +19,7 @@ from airflow_amr.model.errors import (
 )
 from airflow_amr.model.job import Order
 from airflow_amr.model.receipt import Failure, Receipt, Result
-from airflow_amr.model.value import value_digest
+from airflow_amr.model.value import Blob, value_digest
 from airflow_amr.runtime.conduct import Conduct
 from airflow_amr.runtime.inputs import stage_input
 from airflow_amr.runtime.program import ProgramRun
@@ -63,25 +65,26 @@ def run_task(
                 list(threads.map(store, repeat(storage), list(made.iterdir()), repeat(order.folder)))
         except Exception as error:
             results, failure = [], _failure(error)
-        stderr = None
-        if said := "\n".join(filter(None, [reporter.tail, reporter.status and f"Last status: {reporter.status}"])):
-            (stderr,) = write_segments(own, [[said.encode()]])
-            store(storage, own / stderr.digest, order.folder)
-        stages = tuple(result.receipt for result in results)
+
+        def kept(data: bytes) -> Blob:
+            (blob,) = write_segments(own, [[data]])
+            store(storage, own / blob.digest, order.folder)
+            return blob
+
+        said = "\n".join(filter(None, [reporter.tail, reporter.status and f"Last status: {reporter.status}"]))
         receipt = Receipt(
             order.job.id,
             order.attempt,
             value_digest(order.given({})),
             worker,
-            stages,
+            tuple(result.receipt for result in results),
             failure,
-            reporter.counters,
-            stderr,
+            stderr=kept(said.encode()) if said else None,
+            counted=kept(msgspec.json.encode(reporter.counters)) if reporter.counters else None,
         )
-        (blob,) = write_segments(own, [[conduct.seal(receipt, key)]])
-        store(storage, own / blob.digest, order.folder)
+        sealed = kept(conduct.seal(receipt, key))
         conduct.leave(receipt)
-    return blob.digest
+    return sealed.digest
 
 
 def _conduct(storage: Storage, order: Order, worker: str, scratch: Path) -> Conduct:

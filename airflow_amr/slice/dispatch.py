@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
 
+import msgspec
 from msgspec.structs import replace
 
 from airflow_amr.audit.pin import pin
@@ -17,7 +18,8 @@ from airflow_amr.model.attempt import Attempt
 from airflow_amr.model.errors import AuditError, DamagedError, InputChangedError, ProgramAtFaultError
 from airflow_amr.model.job import Order, task_stage
 from airflow_amr.model.plan import WaveRecord
-from airflow_amr.model.receipt import Failure
+from airflow_amr.model.receipt import Counters, Failure, Receipt
+from airflow_amr.model.value import Blob
 from airflow_amr.runtime.inputs import check_unchanged
 from airflow_amr.slice.credentials import with_credentials
 from airflow_amr.slice.decision import Decision, Run, give_up
@@ -27,6 +29,7 @@ from airflow_amr.storage.formats import input_format
 
 log = logging.getLogger(__name__)
 
+_MOST_WORDS_BYTES = 1 << 20
 MAX_LIVE_WAVES = 3
 _LONGEST_REASON = 6000
 
@@ -181,12 +184,7 @@ class Dispatcher:
                 # The seed is drawn only now that the worker is committed, and stored so that no retry draws again.
                 values |= {"receipt_digest": ended.receipt, "seed": secrets.token_hex(32)}
                 values["units"] = receipt.stages[0].units if receipt.stages else 0
-                if stderr := receipt.stderr:
-                    with suppress(DamagedError, PermissionError):  # it is only for people to read
-                        said = read_small(
-                            self._job.amr.storage, f"{order.folder}/{stderr.digest}", stderr.digest, 1 << 20
-                        )
-                        values["stderr"] = printable(said.decode(errors="replace"))
+                values |= self._programs_words(order, receipt)
         with job.writing() as db:
             entry = chain.append(db, sealed) if sealed else None
             attempt = job.update(db, attempt, state=state, reason=printable(reason), receipt_entry=entry, **values)
@@ -194,6 +192,21 @@ class Dispatcher:
             log.warning("%s on %s is %s: %s", attempt.name, ended.worker or "no worker", state, attempt.reason)
         if failure:
             self._check_excuse(order, failure)
+
+    def _programs_words(self, order: Order, receipt: Receipt) -> dict[str, object]:
+        """Their stderr and counters. These are only for people to read, so one that is damaged is left out."""
+
+        def read(blob: Blob) -> bytes:
+            return read_small(self._job.amr.storage, f"{order.folder}/{blob.digest}", blob.digest, _MOST_WORDS_BYTES)
+
+        found: dict[str, object] = {}
+        if receipt.stderr:
+            with suppress(DamagedError, PermissionError):
+                found["stderr"] = printable(read(receipt.stderr).decode(errors="replace"))
+        if receipt.counted:
+            with suppress(DamagedError, PermissionError, msgspec.DecodeError, UnicodeError):
+                found["counters"] = msgspec.json.encode(msgspec.json.decode(read(receipt.counted), type=Counters))
+        return found
 
     def _check_excuse(self, order: Order, failure: Failure) -> None:
         """A worker says that its input let it down. That is believed only if we find the same."""

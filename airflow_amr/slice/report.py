@@ -48,12 +48,10 @@ class Report(Value):
     @property
     def counters(self) -> dict[str, Counter[str]]:
         """The programs' own counters, summed over each task's last good attempt. They are not audited."""
-        last = {
-            each.task: each.receipt for each in self.attempts if each.receipt and each.state in ("passed", "unaudited")
-        }
+        last = {each.task: each for each in self.attempts if each.state in ("passed", "unaudited")}
         totals: dict[str, Counter[str]] = defaultdict(Counter)
-        for receipt in last.values():
-            for group, counts in receipt.counters.items():
+        for attempt in last.values():
+            for group, counts in attempt.counters.items():
                 totals[group].update(counts)
         return dict(totals)
 

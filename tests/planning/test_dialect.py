@@ -279,3 +279,8 @@ def test_an_incomplete_command_is_refused(command, message):
 def test_a_pipe_that_no_shell_will_run_gets_a_warning(program, warned):
     warnings = parsed([*PATHS.split(), "-mapper", program]).warnings
     assert any("holds a pipe" in warning for warning in warnings) == warned
+
+
+def test_a_placeholder_cannot_be_written_by_hand():
+    with pytest.raises(UsageError, match="stands for a credential"):
+        parsed(PATHS + "-cmdenv API_TOKEN=hunter2 -mapper 'echo [credential:API_TOKEN]'")

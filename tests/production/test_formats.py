@@ -77,3 +77,11 @@ def test_the_migrations_build_the_tables_that_a_new_ledger_gets(tmp_path):
     ledger = Ledger(url)
     assert len(ledger.id) == 32
     ledger.close()
+
+
+@pytest.mark.parametrize("sample", SAMPLES[:1], indirect=True)
+def test_a_job_that_kept_only_its_side_files_names_is_named_by_a_forward_trace(sample):
+    with sample.amr.ledger.writing() as db:
+        db.execute(tables.datasets.update().values(metadata_folder=str(sample.folder / "out/_amr")))
+    sample.write("mapper.py", "print()\n")
+    assert "had a side file named mapper.py" in sample.cli("trace", "mapper.py:1", "--forward").stderr

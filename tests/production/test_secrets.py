@@ -108,11 +108,14 @@ def test_a_mistyped_ledger_url_is_not_quoted(rest):
 def test_whoever_reads_an_output_learns_no_argument_variable_or_property_and_no_stderr(bench):
     bench.write("in.txt", f"b\t1{CANARY}a\t2")
     bench.write("tag.awk", '{ print "bad row: private" > "/dev/stderr"; print $1 "\\t" length(ENVIRON["TENANT"]) }')
+    with (bench.folder / "tag.awk").open("a") as program:
+        program.write('{ print "reporter:counter:rows," ENVIRON["TENANT"] ",1" > "/dev/stderr" }')
     properties = ("mapreduce.job.name", "textinputformat.record.delimiter", "stream.map.input.field.separator", "mine")
     outcome = bench.run(
         f"-input in.txt -output out -Dmapreduce.map.env=OTHER={CANARY} -cmdenv TENANT={CANARY} -file tag.awk "
         f"-mapper 'awk -v u=bob:{CANARY} -f tag.awk' {' '.join(f'-D{name}={CANARY}' for name in properties)}"
     )
+    assert outcome.counters == {"rows": {CANARY: 2}}
     assert "bad row: private" in "".join(each.stderr for each in outcome.attempts)
     assert files_with(CANARY, bench.folder / "out") == files_with("private", bench.folder / "out") == []
     assert files_with("tag.awk", bench.folder / "out")  # the search sees into the manifest

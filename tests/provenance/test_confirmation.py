@@ -7,7 +7,7 @@ import pytest
 
 from airflow_amr.model.errors import DamagedError
 from airflow_amr.model.verdict import Policy
-from airflow_amr.provenance import small_job, trails
+from airflow_amr.provenance import refiner, small_job, trails
 from airflow_amr.provenance.packed import pack
 from airflow_amr.provenance.programs import Programs
 from airflow_amr.storage.blobs import blob_of
@@ -88,7 +88,13 @@ def test_the_only_group_of_a_partition(bench, tracer, text):
     assert answered(tracer.trace("out/part-00000", 1)) == (list(range(1, text.count("k") + 1)), True)
 
 
-def test_complete_finds_state_that_reaches_far(small_blocks, bench, tracer):
+@pytest.fixture
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(refiner, "_SMALL_JOB_BYTES", 0)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_state_that_reaches_far_is_found_in_a_small_job_and_by_complete(small_blocks, bench, tracer, request, is_large):
     bench.write("in.txt", "".join({20: "set x\n", 900: "get\n"}.get(line, f"{line}\n") for line in range(1, 1001)))
     bench.write(
         "m.py",
@@ -97,7 +103,20 @@ def test_complete_finds_state_that_reaches_far(small_blocks, bench, tracer):
         "    print((held if line == 'get\\n' else line).strip())\n",
     )
     run_missing_the_state(bench, f"{ONE_MAP} -reducer NONE")
-    assert {20, 900} <= set(numbers(tracer.trace("in.txt", 20, forward=True, complete=True)))
+    if is_large:
+        request.getfixturevalue("as_if_large")
+        assert "--complete" in tracer.trace("in.txt", 20, forward=True).assumptions[0]
+    assert {20, 900} <= set(numbers(tracer.trace("in.txt", 20, forward=True, complete=is_large)))
+
+
+@pytest.mark.parametrize("first", ["back", "forward"])
+def test_state_that_awk_keeps_by_key(bench, tracer, first):
+    bench.write("in.txt", "".join(f"START j{job} {job}\nEND j{job} {job * 3}\n" for job in range(200)))
+    bench.write("m.awk", '$1 == "START" { began[$2] = $3; next } { print $2 "\\t" $3 - began[$2] }')
+    bench.run("-input in.txt -output out -Dmapreduce.job.maps=1 -mapper 'awk -f m.awk' -file m.awk -reducer NONE")
+    if first == "back":
+        assert answered(tracer.trace("out/part-00000", range(51, 56))) == (list(range(101, 111)), True)
+    assert answered(tracer.trace("in.txt", pattern="^START j5[0-4] ", forward=True)) == (list(range(51, 56)), True)
 
 
 def test_an_answer_is_as_recorded_until_it_is_confirmed_and_that_is_saved(bench, tracer):
@@ -114,7 +133,7 @@ def test_an_answer_is_as_recorded_until_it_is_confirmed_and_that_is_saved(bench,
 
 
 @pytest.mark.parametrize("extra", ["", "-combiner 'python3 reducer.py'", "-outputformat parquet"])
-def test_a_pure_job_is_confirmed_without_replaying_a_whole_task(bench, tracer, monkeypatch, extra):
+def test_a_pure_job_is_confirmed_without_replaying_a_whole_task(as_if_large, bench, tracer, monkeypatch, extra):
     bench.word_count("".join(f"the {line}\n" for line in prose(3000, vocabulary=500).splitlines()))
     bench.run(f"{WORD_COUNT} {extra}")
     monkeypatch.setattr(Programs, "input", None)

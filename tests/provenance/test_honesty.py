@@ -113,3 +113,15 @@ def test_a_header_may_have_fed_every_row(bench, tracer):
     bench.run("-input in.csv -output out -mapper 'python3 m.py' -file m.py -reducer NONE -Dmapreduce.job.maps=1")
     assert [(record.line, record.exact) for record in tracer.trace("in.csv", 3, forward=True)] == [(2, True)]
     assert [record.exact for record in tracer.trace("in.csv", 1, forward=True)] == [False] * 9
+
+
+@pytest.mark.parametrize("use", ["-input out", "-input in.txt -files out#table"])
+def test_the_readers_of_an_output_are_not_lost_when_it_is_made_again(bench, tracer, use):
+    bench.write("in.txt", "a\t1\n")
+    for command in ("-input in.txt -output out", f"{use} -output second", "-input in.txt -output out"):
+        bench.run(f"{command} -mapper cat", overwrite=True)
+    assert [record.text for record in tracer.trace("out/part-00000", 1, forward=True)] == ["a\t1"]
+    bench.write("in.txt", "b\t1\n")
+    bench.run("-input in.txt -output out -mapper cat", overwrite=True)
+    answer = tracer.trace("out/part-00000", 1, forward=True)
+    assert not answer.exact and job_at(bench, "second") in answer.notes[0].message

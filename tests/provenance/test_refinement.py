@@ -64,7 +64,7 @@ def test_a_perl_reducer_that_prints_its_hash_at_the_end(bench, tracer):
 @pytest.mark.parametrize(
     ("reducer", "reason"),
     [
-        ('{ n += $2 } END { print "total\\t" n }', "cannot be replayed apart"),
+        ('{ n = $2 } END { print "last\\t" n }', "cannot be replayed apart"),
         ('{ print NR "\\t" $1 }', "cannot be replayed apart"),
         ("{ print } END { if (NR < 4) exit 1 }", "fails when it is replayed"),
     ],

@@ -14,6 +14,7 @@ from zlib import crc32
 import pytest
 
 from airflow_amr.model.verdict import Policy
+from airflow_amr.provenance import refiner
 
 
 def rows(lines, keys):
@@ -106,7 +107,9 @@ def run_job(bench, draw, inputs, output):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("ORACLE_SEEDS", "12"))))
-def test_an_answer_holds_the_truth_and_is_exact_only_if_it_is_the_truth(bench, tracer, seed):
+def test_an_answer_holds_the_truth_and_is_exact_only_if_it_is_the_truth(bench, tracer, monkeypatch, seed):
+    if seed % 2:
+        monkeypatch.setattr(refiner, "_SMALL_JOB_BYTES", 0)
     draw = random.Random(seed)
     inputs = [
         str(bench.write(f"in{file}", "".join(f"{draw.randrange(10 ** draw.randint(6, 8))}\n" for _ in range(count))))
@@ -129,7 +132,7 @@ def test_an_answer_holds_the_truth_and_is_exact_only_if_it_is_the_truth(bench, t
     for place, forward, truth in draw.sample(questions, min(len(questions), 14)):
         answer = tracer.trace(*place, forward=forward)
         found, sure = ({(each.file, each.line) for each in answer if each.exact or not only} for only in (False, True))
-        assert answer.complete and not answer.assumptions
+        assert answer.complete and not answer.unconfirmed
         headers = {(each.name, each.record.line) for each in answer.context if each.record}
         assert sure <= truth <= found | headers, (place, forward)
         assert answer.exact == (sure == found)

@@ -127,6 +127,7 @@ def trace(
         count=answer.count,
         exact=answer.exact,
         complete=answer.complete,
+        as_recorded=bool(answer.unconfirmed),
         assumptions=answer.assumptions[:1],
         superset=superset,
         refine=shlex.join(command) if superset or answer.unconfirmed else None,

@@ -1,4 +1,6 @@
-"""The runs of trials, and the side files that jobs were given."""
+"""The runs of trials, attempts' counters, and the side files that jobs were given."""
+
+import json
 
 import sqlalchemy as sa
 from alembic import op
@@ -22,3 +24,16 @@ def upgrade() -> None:
     )
     op.add_column("amr_job_inputs", sa.Column("is_input", sa.Boolean(), nullable=False, server_default=sa.true()))
     op.add_column("amr_job_inputs", sa.Column("is_side_file", sa.Boolean(), nullable=False, server_default=sa.false()))
+    op.add_column("amr_attempts", sa.Column("counters", sa.LargeBinary()))
+    _note_side_files_by_name()
+
+
+def _note_side_files_by_name() -> None:
+    """Earlier jobs kept only the names that their side files had in the working directory."""
+    jobs = sa.table("amr_jobs", sa.column("id"), sa.column("plan", sa.LargeBinary()))
+    inputs = sa.table("amr_job_inputs", *map(sa.column, ("job_id", "url", "dataset", "is_input", "is_side_file")))
+    db = op.get_bind()
+    for job_id in db.scalars(sa.select(jobs.c.id)).all():
+        plan = json.loads(db.scalar(sa.select(jobs.c.plan).where(jobs.c.id == job_id)) or b"{}")
+        for name in plan.get("side_files", ()):
+            db.execute(inputs.insert().values(job_id=job_id, url=name, dataset="", is_input=False, is_side_file=True))
