@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint ui cluster cluster-stop hadoop-answers bench
 
 $(VENV)/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 

@@ -90,8 +90,7 @@ class WordCount:
         return next(line for part in parts for line in self.tracer.search(part.id, f"^{word}\t", regex=True).lines)
 
     def amr(self, *args: str) -> bytes:
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        environment = os.environ | {"AMR_HOME": str(self.folder / "home"), "PATH": path}
+        environment = os.environ | {"AMR_HOME": str(self.folder / "home")}
         done = subprocess.run(["amr", *args], cwd=self.folder, env=environment, capture_output=True)
         if done.returncode:
             raise SystemExit(done.stderr.decode())
@@ -173,6 +172,7 @@ def main() -> None:
     parser.add_argument("--refine-megabytes", type=float, default=40, help="of the awk word count; 0 leaves it out")
     parser.add_argument("--json", type=Path, help="also write the results here")
     options = parser.parse_args()
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for jobs and replays alike
     results: dict[str, Any] = {"cores": os.cpu_count(), "sources": SOURCES}
     with tempfile.TemporaryDirectory() as name:
         results["large"] = WordCount(Path(name, "large"), options.megabytes, PYTHON).stored()

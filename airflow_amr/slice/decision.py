@@ -117,7 +117,7 @@ class _Decider:
         if not drill or (drill.target == "reduce") != (kind == "reduce"):
             return
         everything = [attempt for task in tasks for attempt in self._situation.attempts[task]]
-        drilled = any(each.worker in drill.workers and (_rows(each) or not each.receipt) for each in everything)
+        drilled = any(each.worker in drill.workers and (_rows(each) or each.state == "damaged") for each in everything)
         usable = [worker for worker in drill.workers if worker not in self._distrusted]
         if tasks and usable and not drilled and all(task in decision.accepted for task in tasks):
             fullest = decision.accepted.pop(max(tasks, key=lambda task: _rows(decision.accepted[task])))

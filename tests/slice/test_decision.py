@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from airflow_amr.model.attempt import Attempt
+from airflow_amr.model.drill import Drill
 from airflow_amr.model.errors import AuditError
 from airflow_amr.model.verdict import Policy, StageFinding, Verdict
 from airflow_amr.slice.decision import MAX_ATTEMPTS, Situation, decide
@@ -121,3 +122,10 @@ def test_a_random_job_ends_with_the_rules_kept(seed):
         if accepted.worker in caught or any(each.state == "wrong" for each in attempts[task]):
             assert accepted.verdict.stages[0].method == "whole"
             assert accepted.name not in cheated
+
+
+def test_a_drills_worker_is_given_a_task_if_its_only_attempt_was_lost():
+    lost = Attempt("m-00000", 0, "", "lost", worker="a")
+    attempts = {"m-00000": [lost, judged(Attempt("m-00000", 1, "", worker="b"), "passed")]}
+    decision = decide(Situation(attempts, lambda _: {}, POLICY, True, frozenset(), 4, Drill(("a",), "drop")))
+    assert [(run.task, run.on) for run in decision.runs] == [("m-00000", "a")]

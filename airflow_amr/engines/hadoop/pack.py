@@ -20,7 +20,7 @@ import airflow_amr
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.value import Value, value_digest
 
-_LIBRARIES = "blake3 cloudpickle cryptography fsspec hdfs-native msgspec numpy psutil pyarrow requests xxhash"
+_LIBRARIES = "blake3 cloudpickle cryptography fsspec hdfs-native msgspec numpy pyarrow requests"
 _OWN_FILES = (
     "__init__.py",
     "functions.py",
