@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -37,15 +36,7 @@ def same_rows(job: Job, one: Result, other: Result) -> bool:
     return blob_of(map(bytes_of, _rows(job, one))) == blob_of(map(bytes_of, _rows(job, other)))
 
 
-class Comparison(NamedTuple):
-    differences: Differences
-
-    @property
-    def equal(self) -> bool:
-        return self.differences == Differences()
-
-
-def compare_multisets(job: Job, auditors: Result, other: Result, scratch: Path) -> Comparison:
+def compare_multisets(job: Job, auditors: Result, other: Result, scratch: Path) -> Differences:
     sorter = Sorter(Recipe(Program(), sort_bytes=job.recipe.sort_bytes), scratch)
     for result, tag in ((auditors, b"a\n"), (other, b"o\n")):
         for rows in _rows(job, result):
@@ -55,4 +46,4 @@ def compare_multisets(job: Job, auditors: Result, other: Result, scratch: Path) 
         rows = take(entries["key"], np.repeat(np.arange(len(entries)), rows_of(entries)))
         is_auditors = np.frombuffer(bytes_of(values_of(entries)), np.uint8)[::2] == ord("a")
         tally.add(rows, np.where(is_auditors, 1, -1))
-    return Comparison(tally.finish())
+    return tally.finish()

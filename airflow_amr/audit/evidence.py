@@ -173,7 +173,7 @@ class CheckedEvidence:
         if self.index.differences is None:  # the scan failed, perhaps only on the spans or the counts
             require(ours.receipt != theirs.receipt, "the worker's files equal the auditor's")
             return
-        found = compare_multisets(job, ours, theirs, self._scratch).differences
+        found = compare_multisets(job, ours, theirs, self._scratch)
         require(found == self.index.differences, "the outputs do not differ as it says")
         require(not same_rows(job, ours, theirs), "the worker's output equals the auditor's")
 
@@ -205,7 +205,7 @@ class CheckedEvidence:
         except (ProgramError, UsageError) as error:
             raise MalformedError(f"the replay failed on this machine. {error}") from error
         same = same_rows(order.job, self._auditors, ours) or (
-            self.finding.unordered and compare_multisets(order.job, self._auditors, ours, self._scratch).equal
+            self.finding.unordered and compare_multisets(order.job, self._auditors, ours, self._scratch).is_empty
         )
         require(same, "a replay here does not give the auditor's output")
 

@@ -20,7 +20,7 @@ from airflow_amr.provenance.packed import pack
 from airflow_amr.replay.replayer import Replayer
 from airflow_amr.runtime.inputs import StageInput
 from airflow_amr.runtime.process import Limits
-from airflow_amr.storage.blobs import copy_segments, store, write_segments
+from airflow_amr.storage.blobs import copy_segments, store_new
 from airflow_amr.storage.filesystems import Storage
 
 CLOCK_GAP_SECONDS = 1.05
@@ -130,33 +130,31 @@ class Judge:
     def _judge_whole(self, examination: Examination, spans_failed: bool) -> StageFinding:
         job, began = self._job, time.monotonic()
         replay = self.replay = self._replay_whole()
-        ordered = file_name(replay.receipt.output)
+        digests = (file_name(replay.receipt.output),)
         claimed = self._claimed.receipt
         if replay.receipt.output == claimed.output or same_rows(job, replay, self.private_copy()):
             if (replay.receipt.output, replay.receipt.spans) != (claimed.output, claimed.spans):
                 examination, spans_failed = self._examine(replay), False
             held = None if spans_failed else examination.replay_sample(self._replayer)
-            return self._passed(examination, held, replay_digests=(ordered,))
+            return self._passed(examination, held, replay_digests=digests)
 
         against_worker = compare_multisets(job, replay, self.private_copy(), self._scratch)
-        digests = (ordered,)
         time.sleep(max(0, began + CLOCK_GAP_SECONDS - time.monotonic()))
-        others = (self._replay_whole() for _ in range(_ORDER_REPLAYS if against_worker.equal else 1))
+        others = (self._replay_whole() for _ in range(_ORDER_REPLAYS if against_worker.is_empty else 1))
         differing = next((other for other in others if not same_rows(job, replay, other)), None)
         if differing:
             against_itself = compare_multisets(job, replay, differing, self._scratch)
-            if not against_itself.equal:
-                self.differences = against_itself.differences
-                return self._found("unverifiable", self._not_deterministic(against_itself.differences))
-            if against_worker.equal:
+            if not against_itself.is_empty:
+                self.differences = against_itself
+                return self._found("unverifiable", self._not_deterministic(against_itself))
+            if against_worker.is_empty:
                 return self._passed(examination, None, unordered=True, replay_digests=digests)
-        self.differences = against_worker.differences
-        reason = self._mismatch(against_worker.differences)
+        self.differences = against_worker
+        reason = self._mismatch(against_worker)
         return self._found("wrong", reason, unordered=differing is not None, replay_digests=digests)
 
     def _passed(self, examination: Examination, held: Held | None, **details: Any) -> StageFinding:
-        (trail,) = write_segments(self._scratch, [pack(examination.trail(held))])
-        store(self._storage, self._scratch / trail.digest, self._case.folder)
+        trail = store_new(self._storage, pack(examination.trail(held)), self._scratch, self._case.folder)
         exact = held is not None or not self._claimed.receipt.units
         return self._found("passed", "", exact=exact, trail=trail, **(held._asdict() if held else {}), **details)
 

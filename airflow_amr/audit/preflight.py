@@ -149,14 +149,14 @@ class _Trial:
         time.sleep(max(0, ended + CLOCK_GAP_SECONDS - time.monotonic()))
         again = self._replayer.whole(self.source)
         if not same_rows(job, result, again):
-            comparison = compare_multisets(job, result, again, self.scratch)
-            if comparison.equal:
+            differences = compare_multisets(job, result, again, self.scratch)
+            if differences.is_empty:
                 return Forecast(self.stage, "whole", "Its lines come in an order that varies from run to run.", units)
             why = (
                 "Two runs print different lines, so it depends on something besides its input, such as the clock. "
                 "Pass that value in with -cmdenv, or set replay=False (amr run --replay off) to scan its files only."
             )
-            return Forecast(self.stage, "unverifiable", why, units, comparison.differences)
+            return Forecast(self.stage, "unverifiable", why, units, differences)
         if not units:
             return Forecast(self.stage, "whole", "The sample gave it no input, so nothing better can be promised.")
         if exact:

@@ -50,7 +50,7 @@ def gives_expected_output(run: RunToCompare, storage: Storage, scratch: Path) ->
         try:
             if run.order_matters:
                 return same_rows(job, Result(name, expected), found)
-            return compare_multisets(job, Result(name, expected), found, own).equal
+            return compare_multisets(job, Result(name, expected), found, own).is_empty
         except MalformedError:
             return False
 

@@ -154,3 +154,7 @@ class Differences(Value):
     dropped_count: int = 0
     altered_count: int = 0
     invented_count: int = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return self == Differences()

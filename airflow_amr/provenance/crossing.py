@@ -44,7 +44,7 @@ class Crossing:
         for part, rows in lines.items():
             stage = job.tasks[job.manifest.parts[part].task][-1]
             units[stage] = self._units(stage, rows)
-        for mapper, found in self._records(units, lambda merge, groups: merge.rows_in(groups)).items():
+        for mapper, found in self._records(units, Merge.rows_in).items():
             file, first = job.places[task_index(mapper.attempt.task)]
             records[file].append(found.shifted(first))
         return {file: Reach.union(reaches) for file, reaches in records.items()}

@@ -67,7 +67,7 @@ class Programs:
             raise DamagedError(f"{folder}/{JOB_NAME} is missing or damaged") from None
         self._credentials = dict(credentials(self.job, folder))
         self._files = unpack_bundle(self._storage, segments_in(folder, (self.job.bundle,))[0], scratch / "bundles")
-        self.replay_whole = cache(self._replay_whole)
+        self.replay_whole, self.shuffled = cache(self._replay_whole), cache(self._shuffled)
 
     def replay(self, stage: TaskStage, units: Units, chosen: Ints, *, spans: bool = False) -> Printed:
         """What a fresh process prints for these units, in this order."""
@@ -101,7 +101,7 @@ class Programs:
                 found |= {(receipt.attempt, each.stage): Result(folder, each) for each in receipt.stages}
         return found
 
-    def shuffled(self, stage: TaskStage) -> Result:
+    def _shuffled(self, stage: TaskStage) -> Result:
         """A mapper's or combiner's output: the worker's if that was kept, and otherwise made again."""
         claimed = self.claimed(stage)
         return claimed if self._storage.exists(claimed.segments()[0].url) else self.replay_whole(stage)

@@ -8,7 +8,6 @@ Each file is true by itself and appears whole, so of two traces at once either m
 """
 
 import logging
-import secrets
 from contextlib import suppress
 from functools import cached_property
 
@@ -18,6 +17,7 @@ from airflow_amr.model.manifest import REFINED_FOLDER
 from airflow_amr.provenance.capture import Columns
 from airflow_amr.provenance.packed import pack
 from airflow_amr.provenance.trails import HeldFile, Trail
+from airflow_amr.storage.blobs import write_at_once
 from airflow_amr.storage.filesystems import Storage
 
 log = logging.getLogger(__name__)
@@ -47,12 +47,10 @@ class Saved:
         return self._held.get(name)
 
     def put(self, name: str, columns: Columns) -> None:
-        data, draft = b"".join(pack(columns)), f"{self._folder}/.{secrets.token_hex(8)}"
+        data = b"".join(pack(columns))
         self._held[name] = HeldFile(name, data).columns
         try:
             self._storage.make_folder(self._folder)
-            with self._storage.open_write(draft) as stream:
-                stream.write(_HEADER + blake3(data).digest() + data)
-            self._storage.rename(draft, f"{self._folder}/{name}")
+            write_at_once(self._storage, f"{self._folder}/{name}", _HEADER + blake3(data).digest() + data)
         except OSError as error:
             log.warning("What the replays showed is not saved, so the next trace will repeat them: %s", error)

@@ -24,7 +24,7 @@ from airflow_amr.provenance.published import PublishedJob, TaskStage
 from airflow_amr.provenance.runs import NOTHING, Runs
 from airflow_amr.replay.rows import KEY_END
 from airflow_amr.runtime.keys import group_keys, partition_of, sort_keys
-from airflow_amr.runtime.ordering import differs_from_previous, stable_order
+from airflow_amr.runtime.ordering import differs_from_previous, partitioned_order
 from airflow_amr.runtime.pairs import Pairs, split_pairs
 from airflow_amr.storage.formats import output_format
 from airflow_amr.storage.lines import (
@@ -160,8 +160,7 @@ class SmallJob:
             raise _MismatchError
         keys, values = _pairs(concatenated(take(each.rows, rows) for each, rows in taken))
         partitions = np.concatenate([each.partitions[rows] for each, rows in taken])
-        order = stable_order(sort_keys(keys, recipe.keys))
-        order = order[np.argsort(partitions[order], kind="stable")]
+        order = partitioned_order(sort_keys(keys, recipe.keys), partitions)
         keys = take(keys, order)
         is_first = differs_from_previous(group_keys(keys, recipe.keys) if name == "reduce" else keys)
         starts, groups = np.flatnonzero(is_first), np.empty(len(order), np.int64)

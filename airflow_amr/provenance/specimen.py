@@ -53,11 +53,8 @@ class Specimen:
         return np.cumsum(np.bincount(trail["source"].read() + 1, minlength=len(self.units.data) + 1))
 
     def _read_units(self) -> Units:
-        source, columns, scratch = (
-            self._programs.input(self._stage),
-            [np.empty((3, 0), np.int64)],
-            self._programs.scratch,
-        )
+        source, scratch = self._programs.input(self._stage), self._programs.scratch
+        columns = [np.empty((3, 0), np.int64)]
         with naming_full_disk(str(scratch)), tempfile.TemporaryFile(dir=scratch) as file:
             for feed in (batch.feed() for batches in source.streams() for batch in batches):
                 file.write(bytes_of(feed.pieces))

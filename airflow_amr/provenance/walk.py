@@ -72,9 +72,10 @@ class Walk:
         With `any_version`, also those that read another dataset's file at this path. Those that had it as a side file
         are crossed here.
         """
-        made, path = self._catalog.record(dataset) if dataset else None, real_url(url)
+        made = self._catalog.record(dataset) if dataset and not any_version else None
+        path = real_url(url)
         for record in self._catalog.readers(dataset, url, any_version=any_version):
-            if not any_version and made and record.published <= made.published:
+            if made and record.published <= made.published:
                 continue  # it was given a folder above the dataset, before the dataset was there
             job = self._catalog.open(record)
             if not job:

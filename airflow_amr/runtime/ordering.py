@@ -41,6 +41,12 @@ def stable_order(keys: Binaries) -> Ints:
     return order
 
 
+def partitioned_order(keys: Binaries, partitions: Ints) -> Ints:
+    """The indices that sort by partition and then by key, ties in their given order."""
+    order = stable_order(keys)
+    return order[order_by_number(partitions[order])]
+
+
 def _prefixes(keys: Binaries) -> NDArray[np.uint64]:
     """Each key's first seven bytes, then its length up to 8, as a number that orders as the key does."""
     offsets, data = offsets_of(keys), b"".join([bytes_of(keys), bytes(8)])

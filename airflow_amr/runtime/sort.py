@@ -19,7 +19,7 @@ from airflow_amr.model.receipt import segments_in
 from airflow_amr.model.recipe import Program, Recipe
 from airflow_amr.runtime.keys import partition_of, sort_keys
 from airflow_amr.runtime.merge import Run, block_bytes, merge, with_order
-from airflow_amr.runtime.ordering import differs_from_previous, order_by_number, stable_order
+from airflow_amr.runtime.ordering import differs_from_previous, order_by_number, partitioned_order
 from airflow_amr.runtime.pairs import Pairs, split_if_one_value, split_pairs
 from airflow_amr.storage.blobs import write_segments
 from airflow_amr.storage.columns import run_starts
@@ -102,14 +102,9 @@ class Sorter:
             yield coalesce(batch, np.flatnonzero(differs_from_previous(batch["key"])))
 
 
-def _order(comparable: Binaries, partitions: Ints) -> Ints:
-    order = stable_order(comparable)
-    return order[order_by_number(partitions[order])]
-
-
 def _group_by_sorting(keys: Binaries, recipe: Recipe) -> _Groups:
     partitions = partition_of(keys, recipe.keys, recipe.reducers)
-    rows = _order(sort_keys(keys, recipe.keys), partitions)
+    rows = partitioned_order(sort_keys(keys, recipe.keys), partitions)
     keys = take(keys, rows)
     starts = np.flatnonzero(differs_from_previous(keys))
     return _Groups(rows, starts, keys if len(starts) == len(keys) else take(keys, starts), partitions[rows[starts]])
@@ -120,7 +115,7 @@ def _group_by_hashing(keys: Binaries, recipe: Recipe) -> _Groups:
     encoded = pc.dictionary_encode(keys)
     distinct, codes = encoded.dictionary, to_numpy(encoded.indices)
     partitions, comparable = partition_of(distinct, recipe.keys, recipe.reducers), sort_keys(distinct, recipe.keys)
-    order, ranks = _order(comparable, partitions), np.empty(len(distinct), np.int32)
+    order, ranks = partitioned_order(comparable, partitions), np.empty(len(distinct), np.int32)
     if recipe.keys.sort_by:  # keys that the comparator cannot tell apart stay in the order printed
         differs = differs_from_previous(take(comparable, order))
         differs[run_starts(partitions[order])] = True

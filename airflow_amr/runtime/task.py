@@ -25,7 +25,7 @@ from airflow_amr.runtime.inputs import stage_input
 from airflow_amr.runtime.program import ProgramRun
 from airflow_amr.runtime.reporter import Reporter
 from airflow_amr.runtime.workspace import Workspace, unpack_bundle
-from airflow_amr.storage.blobs import store, write_segments
+from airflow_amr.storage.blobs import store, store_new
 from airflow_amr.storage.filesystems import Storage, naming_full_disk
 from airflow_amr.storage.signing import SigningKey
 
@@ -67,9 +67,7 @@ def run_task(
             results, failure = [], _failure(error)
 
         def kept(data: bytes) -> Blob:
-            (blob,) = write_segments(own, [[data]])
-            store(storage, own / blob.digest, order.folder)
-            return blob
+            return store_new(storage, [data], own, order.folder)
 
         said = "\n".join(filter(None, [reporter.tail, reporter.status and f"Last status: {reporter.status}"]))
         receipt = Receipt(

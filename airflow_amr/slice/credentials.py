@@ -1,20 +1,19 @@
 """Keeps a job's credentials for as long as its programs may be replayed: encrypted, and only in the audit folder."""
 
-import secrets
 from collections.abc import Mapping, Sequence
 
 import msgspec
 from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import Job, Order
 from airflow_amr.model.plan import Plan
 from airflow_amr.slice.slice import Slice
+from airflow_amr.storage.encryption import decrypt, encrypt
 from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.signing import SigningKey
 
-CREDENTIALS_NAME, _NONCE_BYTES = "credentials-1", 12
+CREDENTIALS_NAME = "credentials-1"
 
 
 def keyed_digest(amr: Slice, credentials: Mapping[str, str]) -> bytes:
@@ -22,21 +21,20 @@ def keyed_digest(amr: Slice, credentials: Mapping[str, str]) -> bytes:
     return amr.key.secret_for(b"digest " + msgspec.json.encode(credentials))
 
 
-def _cipher(key: SigningKey, job: Job) -> AESGCM:
-    return AESGCM(key.secret_for(f"cipher {job.id}".encode()))
+def _job_key(key: SigningKey, job: Job) -> bytes:
+    return key.secret_for(f"cipher {job.id}".encode())
 
 
 def keep_credentials(amr: Slice, plan: Plan, credentials: Mapping[str, str]) -> None:
     if credentials:
-        nonce = secrets.token_bytes(_NONCE_BYTES)
         with amr.storage.open_write(f"{plan.audit_folder}/{CREDENTIALS_NAME}") as stream:
-            stream.write(nonce + _cipher(amr.key, plan.job).encrypt(nonce, msgspec.json.encode(credentials), None))
+            stream.write(encrypt(_job_key(amr.key, plan.job), msgspec.json.encode(credentials)))
 
 
 def read_credentials(storage: Storage, key: SigningKey, job: Job, audit_folder: str) -> dict[str, str]:
     try:
         with storage.open_read(f"{audit_folder}/{CREDENTIALS_NAME}") as stream:
-            text = _cipher(key, job).decrypt(stream.read(_NONCE_BYTES), stream.read(), None)
+            text = decrypt(_job_key(key, job), stream.read())
     except (FileNotFoundError, InvalidTag, ValueError):
         raise UsageError(
             f"The credentials of job {job.id} cannot be read: the slice's key has been rotated since it was submitted, "

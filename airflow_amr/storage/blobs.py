@@ -90,6 +90,21 @@ def store(storage: Storage, source: Path, folder: str) -> None:
     storage.rename(unnamed, f"{folder}/{source.name}")
 
 
+def store_new(storage: Storage, chunks: Iterable[Bytes], scratch: Path, folder: str) -> Blob:
+    """Put these bytes in `folder` under their digest, by way of the local `scratch`."""
+    (blob,) = write_segments(scratch, [chunks])
+    store(storage, scratch / blob.digest, folder)
+    return blob
+
+
+def write_at_once(storage: Storage, url: str, data: bytes) -> None:
+    """A reader finds all of it, or none."""
+    unnamed = f"{url.rpartition('/')[0]}/.{secrets.token_hex(8)}"
+    with storage.open_write(unnamed) as stream:
+        stream.write(data)
+    storage.rename(unnamed, url)
+
+
 def _open_untrusted(storage: Storage, url: str) -> IO[bytes]:
     try:
         if not filesystems.is_local(url):

@@ -51,8 +51,7 @@ def test_differences_equal_a_plain_twins(ours, theirs, stage, sort_bytes, only_r
     theirs = ours[::-1] if only_reordered else theirs
     if stage == "reduce":
         ours, theirs = ([(0, key, value) for _, key, value in rows] for rows in (ours, theirs))
-    comparison, same = compared(job_with(sort_bytes), stage, ours, theirs)
-    found = comparison.differences
+    found, same = compared(job_with(sort_bytes), stage, ours, theirs)
 
     missing, extra = Counter(ours) - Counter(theirs), Counter(theirs) - Counter(ours)
     keys_missing, keys_extra = (Counter(row[:2] for row in side.elements()) for side in (missing, extra))
@@ -64,15 +63,15 @@ def test_differences_equal_a_plain_twins(ours, theirs, stage, sort_bytes, only_r
     assert {*found.dropped, *(right for right, _ in found.altered)} <= {b"%b\t%d" % row[1:] for row in missing}
     assert {*found.invented, *(wrong for _, wrong in found.altered)} <= {b"%b\t%d" % row[1:] for row in extra}
     assert all(right.split(b"\t")[0] == wrong.split(b"\t")[0] for right, wrong in found.altered)
-    assert comparison.equal == (Counter(ours) == Counter(theirs))
+    assert found.is_empty == (Counter(ours) == Counter(theirs))
     assert same == (sorted(ours, key=lambda row: row[0]) == sorted(theirs, key=lambda row: row[0]))
 
 
 def test_a_hot_key_is_counted_in_full_across_batches():
     ours, theirs = [(0, b"hot", 2 * n) for n in range(500)], [(0, b"hot", 2 * n + 1) for n in range(300)]
-    found = compared(job_with(1), "reduce", ours, theirs)[0].differences
+    found = compared(job_with(1), "reduce", ours, theirs)[0]
     assert (found.dropped_count, found.altered_count, found.invented_count) == (200, 300, 0)
 
 
 def test_a_long_row_is_cut_short():
-    assert compared(job_with(), "reduce", [(0, b"x" * 9000, 1)], [])[0].differences.dropped == (b"x" * SHOWN_BYTES,)
+    assert compared(job_with(), "reduce", [(0, b"x" * 9000, 1)], [])[0].dropped == (b"x" * SHOWN_BYTES,)

@@ -7,7 +7,6 @@ allowed. Only that container can read the answer.
 """
 
 import re
-import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -16,20 +15,21 @@ import msgspec
 from blake3 import blake3
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from airflow_amr.model.errors import OutageError
+from airflow_amr.storage.blobs import write_at_once
+from airflow_amr.storage.encryption import decrypt, encrypt
 from airflow_amr.storage.filesystems import Storage
 
 PATIENCE_SECONDS = 600
 """Long enough for a retry, or a triggerer, to take up a wave that nobody is following."""
 
 _REQUEST = "waiting for the job's credentials as "
-_NONCE_BYTES, _PUBLIC_BYTES, _MOST_ANSWER_BYTES = 12, 32, 256
+_PUBLIC_BYTES, _MOST_ANSWER_BYTES = 32, 256
 
 
 def encrypt_credentials(key: bytes, credentials: Mapping[str, str]) -> bytes:
-    return _encrypt(key, msgspec.json.encode(credentials))
+    return encrypt(key, msgspec.json.encode(credentials))
 
 
 def obtain_credentials(storage: Storage, work: str, encrypted: bytes, say: Callable[[str], None]) -> dict[str, str]:
@@ -48,8 +48,8 @@ def obtain_credentials(storage: Storage, work: str, encrypted: bytes, say: Calla
     with storage.open_read(url) as file:
         answer = file.read(_MOST_ANSWER_BYTES)
     try:
-        key = _decrypt(_shared_key(own, answer[:_PUBLIC_BYTES]), answer[_PUBLIC_BYTES:])
-        return msgspec.json.decode(_decrypt(key, encrypted), type=dict[str, str])
+        key = decrypt(_shared_key(own, answer[:_PUBLIC_BYTES]), answer[_PUBLIC_BYTES:])
+        return msgspec.json.decode(decrypt(key, encrypted), type=dict[str, str])
     except (InvalidTag, ValueError):
         raise OutageError(
             "The key that the container was given does not open the job's credentials. "
@@ -66,12 +66,9 @@ def request_in(status: str) -> str | None:
 def answer(storage: Storage, work: str, request: str, key: bytes) -> None:
     own, url = X25519PrivateKey.generate(), _answer_url(work, request)
     with suppress(ValueError):  # No container of ours asks with a public key that is invalid.
-        text = own.public_key().public_bytes_raw() + _encrypt(_shared_key(own, bytes.fromhex(request)), key)
+        text = own.public_key().public_bytes_raw() + encrypt(_shared_key(own, bytes.fromhex(request)), key)
         if not storage.exists(url):  # Replacing an earlier follower's answer would fail whoever is reading it.
-            partial = f"{url}.{secrets.token_hex(8)}"
-            with storage.open_write(partial) as file:
-                file.write(text)
-            storage.rename(partial, url)
+            write_at_once(storage, url, text)
 
 
 def _answer_url(work: str, request: str) -> str:
@@ -81,12 +78,3 @@ def _answer_url(work: str, request: str) -> str:
 def _shared_key(own: X25519PrivateKey, other: bytes) -> bytes:
     shared = own.exchange(X25519PublicKey.from_public_bytes(other))
     return blake3(shared, derive_key_context="airflow-amr container credentials 1").digest()
-
-
-def _encrypt(key: bytes, text: bytes) -> bytes:
-    nonce = secrets.token_bytes(_NONCE_BYTES)
-    return nonce + AESGCM(key).encrypt(nonce, text, None)
-
-
-def _decrypt(key: bytes, encrypted: bytes) -> bytes:
-    return AESGCM(key).decrypt(encrypted[:_NONCE_BYTES], encrypted[_NONCE_BYTES:], None)

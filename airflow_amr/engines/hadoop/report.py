@@ -11,7 +11,7 @@ import msgspec
 
 from airflow_amr.model.errors import DamagedError
 from airflow_amr.model.value import Digest, Value
-from airflow_amr.storage.blobs import read_small, store, write_segments
+from airflow_amr.storage.blobs import read_small, store_new
 from airflow_amr.storage.filesystems import Storage
 
 MAX_REASON_CHARACTERS = 2000
@@ -28,9 +28,7 @@ class Outcome(Value):
 
 def write_report(storage: Storage, work: str, outcomes: Sequence[Outcome], scratch: Path) -> str:
     """Store the report in the job's work folder, and return the status that names it."""
-    (blob,) = write_segments(scratch, [[msgspec.json.encode(_shortened(outcomes))]])
-    store(storage, scratch / blob.digest, work)
-    return _PREFIX + blob.digest
+    return _PREFIX + store_new(storage, [msgspec.json.encode(_shortened(outcomes))], scratch, work).digest
 
 
 def read_report(storage: Storage, work: str, status: str, expected: int) -> list[Outcome]:
