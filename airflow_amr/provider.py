@@ -1,5 +1,6 @@
 """What Airflow learns about this provider. It asks before its own settings are ready, so this imports nothing of it."""
 
+from importlib.metadata import entry_points
 from typing import Any
 
 
@@ -8,7 +9,7 @@ def _field(label: str, description: str, kind: str = "string", **schema: Any) ->
 
 
 CONNECTION_FIELDS = {
-    "engine": _field("Engine", "Where tasks run.", enum=["embedded", "hadoop"], default="embedded"),
+    "engine": _field("Engine", "Where tasks run.", default="embedded"),
     "root": _field("Root", "Holds work files and evidence. Relative data paths start here."),
     "home": _field("Home", "A private local folder. By default, slices/CONNECTION in $AMR_HOME."),
     "ledger_conn_id": _field("Ledger connection", "A postgres connection. By default, SQLite in the home."),
@@ -44,27 +45,29 @@ _UI_CONNECTIONS = {
 
 
 def get_provider_info() -> dict[str, Any]:
+    engine = CONNECTION_FIELDS["engine"]
+    choices = {"enum": sorted(entry_points(group="airflow_amr.engines").names)}
     modules = {
         kind: [{"integration-name": "AMR", "python-modules": [f"airflow_amr.{kind}"]}]
         for kind in ("operators", "sensors", "hooks", "triggers")
     }
     connection = {
         "connection-type": "amr",
-        "hook-class-name": "airflow_amr.hooks.amr.AmrHook",
+        "hook-class-name": "airflow_amr.hooks.AmrHook",
         "hook-name": "AMR slice",
         "ui-field-behaviour": {
             "hidden-fields": ["host", "port", "schema", "login", "password"],
             "relabeling": {},
             "placeholders": {},
         },
-        "conn-fields": CONNECTION_FIELDS,
+        "conn-fields": CONNECTION_FIELDS | {"engine": engine | {"schema": engine["schema"] | choices}},
     }
     return {
         "package-name": "airflow-amr",
         "name": "AMR",
         "description": "Audited, traced Hadoop Streaming jobs.",
         "connection-types": [connection],
-        "extra-links": ["airflow_amr.operators.links.AuditLink"],
+        "extra-links": ["airflow_amr.operators.base.AuditLink"],
         "config": {"amr": {"description": "Audited MapReduce jobs.", "options": {"ui_connections": _UI_CONNECTIONS}}},
         **modules,
     }

@@ -10,32 +10,36 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias, cast
 
 from airflow_amr.model.errors import DamagedError, MalformedError, OutageError, UsageError
 from airflow_amr.model.job import Job
 from airflow_amr.model.manifest import Manifest
-from airflow_amr.provenance import browse
-from airflow_amr.provenance.answer import Context, File, FileId, JobInfo, Note, Record, Side, Trace
-from airflow_amr.provenance.browse import Matches
+from airflow_amr.provenance.answer import (
+    Context,
+    File,
+    FileId,
+    JobInfo,
+    Matches,
+    Note,
+    Record,
+    Side,
+    Trace,
+    export,
+    lines_of,
+    search,
+)
 from airflow_amr.provenance.catalog import Catalog
-from airflow_amr.provenance.export import export
 from airflow_amr.provenance.published import PublishedJob
-from airflow_amr.provenance.question import Question, WithheldError, check_traceable
-from airflow_amr.provenance.refiner import Refiner
-from airflow_amr.provenance.runs import Runs
-from airflow_amr.provenance.walk import Allow, Walk
-from airflow_amr.slice.outages import storage_outages
-from airflow_amr.slice.settings import Settings
-from airflow_amr.storage import filesystems
-from airflow_amr.storage.filesystems import Storage
-from airflow_amr.storage.links import real_url
-from airflow_amr.storage.signing import SigningKey, unseal
+from airflow_amr.provenance.ranges import Ranges
+from airflow_amr.provenance.replay_scheduler import Refiner
+from airflow_amr.provenance.traversal import Allow, Question, Walk, WithheldError, check_traceable
+from airflow_amr.slice import Settings, Slice
+from airflow_amr.storage.filesystems import real_url, storage_outages
+from airflow_amr.support.signing import SigningKey, unseal
 
 if TYPE_CHECKING:
     from airflow_amr.ledger.database import Ledger
-    from airflow_amr.slice.slice import Slice
 
 __all__ = [
     "Context",
@@ -60,7 +64,7 @@ Numbers: TypeAlias = SupportsIndex | Iterable[int | range]
 class Tracer:
     def __init__(
         self,
-        amr: "Settings | Slice | None" = None,
+        amr: Settings | Slice | None = None,
         *,
         refine_seconds: float = REFINE_SECONDS,
         allow: Allow = lambda job: True,
@@ -71,29 +75,23 @@ class Tracer:
         unless earlier replays have confirmed it.
         `allow` is asked about every job before anything that it read or wrote is shown or crossed.
         """
-        self._given = amr or Settings.from_environment()
-        self._settings = self._given if isinstance(self._given, Settings) else self._given.settings
-        self._refine_seconds, self._allow = refine_seconds, allow
-        self._storage = Storage(self._settings.storage) if isinstance(self._given, Settings) else self._given.storage
+        given = amr or Settings.from_environment()
+        self._opened = Slice(given, existing=True) if isinstance(given, Settings) else None
+        self._slice = self._opened or cast(Slice, given)
+        self._refine_seconds, self._allow, self._storage = refine_seconds, allow, self._slice.storage
 
     def __enter__(self) -> "Tracer":
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.__dict__.get("_slice", self._given) is not self._given:
-            self._slice.close()
-
-    @cached_property
-    def _slice(self) -> "Slice":
-        from airflow_amr.slice.slice import Slice
-
-        return Slice(self._given, existing=True) if isinstance(self._given, Settings) else self._given
+        if self._opened:
+            self._opened.close()
 
     def _catalog(self) -> Catalog:
         return Catalog(self._storage, cache(self._ledger))
 
     def _ledger(self) -> "Ledger":
-        from airflow_amr.slice.swap import catch_up
+        from airflow_amr.driver.recovery import catch_up
 
         catch_up(self._slice)
         return self._slice.ledger
@@ -155,7 +153,7 @@ class Tracer:
         """All of a file's lines, to page through with `records(start, limit)`."""
         with storage_outages():
             found = self._file(self._catalog(), file)
-        return browse.lines_of(found, Runs.between(0, found.lines))
+        return lines_of(found, Ranges.between(0, found.lines))
 
     def search(
         self,
@@ -172,7 +170,7 @@ class Tracer:
         if limit < 1:
             raise UsageError("A search's limit must be at least 1.")
         with storage_outages():
-            return browse.search(
+            return search(
                 self._file(self._catalog(), file),
                 pattern,
                 regex=regex,
@@ -184,31 +182,28 @@ class Tracer:
 
     def _signed(self, job: PublishedJob) -> bool:
         """Whether the slice's key signed the job's manifest. Asking this spares a trace the ledger."""
-        with suppress(OSError, MalformedError):
+        with suppress(OSError, MalformedError, UsageError):
             return unseal(job.dataset.sealed, Manifest, [self._key.public]) == job.manifest
         return False
 
     @cached_property
     def _key(self) -> SigningKey:
-        pem = self._settings.signing_key
-        return SigningKey.from_pem(pem) if pem else SigningKey.load(Path(self._settings.home, "auditor.key"))
+        return self._slice.read_key()
 
     def _credentials(self, job: Job, audit_folder: str) -> dict[str, str]:
         if not job.recipe.credentials:
             return {}
-        from airflow_amr.slice.credentials import read_credentials
+        from airflow_amr.driver.credentials import read_credentials
 
         return read_credentials(self._storage, self._key, job, audit_folder)
 
     def _url(self, path: str) -> str:
-        if self._settings.engine == "embedded" or "://" in path:
-            return filesystems.resolve(path, str(Path.cwd()))
-        return self._slice.locate(path, self._slice.working_folder)
+        return self._slice.locate_typed(path)
 
     def _job(self, catalog: Catalog, name: str) -> PublishedJob:
         record = catalog.record(name)
         if not record:
-            raise UsageError("This slice has published no such job or dataset.")
+            raise UsageError("No job or dataset with that id has been published here. Check the id, and AMR_HOME.")
         job = catalog.open(record)
         if not self._allow(JobInfo.of(job) if job else catalog.summary(record.job_id)):
             raise WithheldError

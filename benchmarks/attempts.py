@@ -6,17 +6,18 @@ import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from airflow_amr.audit.case import Case
-from airflow_amr.audit.pin import pin
+from airflow_amr.audit.judge import AuditRequest, pin
 from airflow_amr.model.job import InputFile, Job, Order, Split
 from airflow_amr.model.receipt import Receipt, Result
 from airflow_amr.model.recipe import Program, Recipe
-from airflow_amr.model.value import Stage, value_digest
+from airflow_amr.model.value import Stage, digest_of
 from airflow_amr.model.verdict import Policy
+from airflow_amr.runtime.stage import open_result
 from airflow_amr.runtime.task import run_task
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import write_segments
 from airflow_amr.storage.filesystems import LOCAL
+from airflow_amr.support.signing import seal
 
 IDENTITY = Program()
 
@@ -49,17 +50,19 @@ class HonestAttempt:
         order = Order(job, "m-00000", 0, Split(file, 0, file.size))
         receipt = _run(order, folder)
         if stage == "reduce":
-            order = Order(job, "r-00000", 0, segments=Result(order.folder, receipt.stages[0]).segments())
+            order = Order(
+                job, "r-00000", 0, segments=open_result(LOCAL, job, order.folder, receipt.stages[0]).segments()
+            )
             receipt = _run(order, folder)
         return cls(order, receipt, stage)
 
     @property
     def results(self) -> list[Result]:
-        return [Result(self.order.folder, stage) for stage in self.receipt.stages]
+        return [open_result(LOCAL, self.order.job, self.order.folder, stage) for stage in self.receipt.stages]
 
-    def case(self, policy: Policy, seed: str, receipt: Receipt | None = None) -> Case:
-        receipt = receipt or self.receipt
-        return Case(self.order, receipt, value_digest(receipt), seed, policy, "faults", self.order.job.work)
+    def request(self, policy: Policy, seed: str, receipt: Receipt | None = None) -> AuditRequest:
+        sealed, order = seal(receipt or self.receipt, {}, None), self.order
+        return AuditRequest(order, "worker", digest_of(sealed), sealed, seed, policy, "faults", order.job.work)
 
 
 def _run(order: Order, folder: Path) -> Receipt:

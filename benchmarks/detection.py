@@ -19,17 +19,16 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from airflow_amr.audit.auditor import audit_attempt
-from airflow_amr.audit.examination import Examination
+from airflow_amr.audit.judge import audit_attempt
+from airflow_amr.audit.scan import Scan
 from airflow_amr.model.receipt import Result
 from airflow_amr.model.recipe import Program
 from airflow_amr.model.value import Stage
 from airflow_amr.model.verdict import Policy
 from airflow_amr.replay.replayer import Replayer
-from airflow_amr.runtime.drill.output import Output
-from airflow_amr.runtime.drill.tampering import TAMPERINGS
+from airflow_amr.runtime.drill import TAMPERINGS, StageOutput
 from airflow_amr.runtime.inputs import stage_input
-from airflow_amr.runtime.process import Limits
+from airflow_amr.runtime.program.process import Limits
 from airflow_amr.storage.filesystems import LOCAL
 from benchmarks.attempts import IDENTITY, HonestAttempt, python
 from benchmarks.honest_programs import PROGRAMS, SUM
@@ -94,7 +93,7 @@ class Measured(NamedTuple):
 def measure(point: Point, audits: int, folder: Path) -> Measured:
     text = "".join(f"k{number:07d}\t1\n" for number in range(point.units))
     honest = HonestAttempt.run(folder, point.stage, point.program, text)
-    output, caught = Output.read(honest.order.job, honest.results[-1], folder), 0
+    output, caught = StageOutput.read(honest.order.job, honest.results[-1], folder), 0
     if len(output) != point.units:
         raise RuntimeError("A share of the rows is that share of the units only if each unit prints one row.")
     cheat = np.random.default_rng(point.units)
@@ -113,17 +112,17 @@ def sample_holds(honest: HonestAttempt, claimed: Result, policy: Policy, seed: s
     """The tampering is well formed, so a failed scan is an error here and never counts as a catch."""
     order, stage = honest.order, honest.stage
     source = stage_input(LOCAL, order, stage, honest.results[0], scratch)
-    examination = Examination(LOCAL, order, claimed, source, seed, policy.sample_size, scratch)
-    if not (examination.sample and len(examination.sample.consecutive)):
+    scan = Scan(LOCAL, order, claimed, source, seed, policy.sample_size, scratch)
+    if not (scan.sample and len(scan.sample.consecutive)):
         raise RuntimeError("The task is too small to be sampled.")
     (files := scratch / "files").mkdir()
-    return examination.replay_sample(Replayer(order, stage, files, scratch, Limits())) is not None
+    return scan.replay_sample(Replayer(order, stage, files, scratch, Limits())) is not None
 
 
-def whole_audit(honest: HonestAttempt, tampered: Output, policy: Policy, seed: str, scratch: Path) -> str:
+def whole_audit(honest: HonestAttempt, tampered: StageOutput, policy: Policy, seed: str, scratch: Path) -> str:
     stages = (*honest.receipt.stages[:-1], tampered.write(Path(honest.order.folder)).receipt)
     return audit_attempt(
-        honest.case(policy, seed, replace(honest.receipt, stages=stages)), LOCAL, scratch
+        honest.request(policy, seed, replace(honest.receipt, stages=stages)), LOCAL, scratch
     ).verdict.outcome
 
 
@@ -137,7 +136,7 @@ def audit_honest(name: str, audits: int, folder: Path) -> Counter[tuple[str, str
             honest = HonestAttempt.run(Path(scratch), stage, program, "".join(lines))
             for trial in range(first, min(first + 10, audits)):
                 policy = Policy(draw.choice([0.9, 0.99, 0.9999]), 0.1)
-                verdict = audit_attempt(honest.case(policy, f"{name} {trial}"), LOCAL, Path(scratch)).verdict
+                verdict = audit_attempt(honest.request(policy, f"{name} {trial}"), LOCAL, Path(scratch)).verdict
                 verdicts[verdict.outcome, verdict.stages[-1].method] += 1
     return verdicts
 

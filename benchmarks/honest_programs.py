@@ -14,12 +14,12 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from airflow_amr.ledger import trials
+from airflow_amr.ledger import attempts
 from airflow_amr.model.errors import ProgramAtFaultError
 from airflow_amr.model.recipe import Program
 from airflow_amr.model.value import Stage
 from benchmarks.attempts import python
-from tests.support import Bench
+from tests.bench import Bench
 
 _WORDS = """
 import sys
@@ -134,7 +134,7 @@ def run_job(bench: Bench, mapper: str, deadline: float = 0) -> Counter[str]:
         blocked = True
     report = bench.last_report()
     with bench.amr.ledger.reading() as db:
-        tried = trials.of_job(db, report.record.plan.job.id)
+        tried = attempts.trials_of_job(db, report.record.plan.job.id)
     holds = (True, report.published, blocked, report.suspects, tried, report.convicted)
     return Counter(column for column, held in zip(COLUMNS, holds, strict=True) if held)
 

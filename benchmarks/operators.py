@@ -7,7 +7,7 @@ import tempfile
 from collections import defaultdict
 from statistics import median
 
-from tests.support import REPOSITORY, prose
+from tests.bench import REPOSITORY, prose
 from tools.airflow_home import AirflowHome
 
 REPEATS = 5

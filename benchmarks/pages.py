@@ -18,10 +18,10 @@ import requests
 import sqlalchemy as sa
 
 from airflow_amr.ledger import tables, workers
-from airflow_amr.model.drill import Drill
+from airflow_amr.model.job import Drill
 from airflow_amr.model.manifest import Owner
-from airflow_amr.slice.settings import cores
-from tests.support import Bench
+from airflow_amr.slice import cores
+from tests.bench import Bench
 from tools.airflow_home import AirflowHome
 
 LINE_BYTES, WORKERS, DAGS, DAYS = 100, 50, 40, 29

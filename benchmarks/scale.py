@@ -4,7 +4,7 @@ import sys
 import tempfile
 import time
 
-from tests.support import WORD_COUNT, Bench, count_words, prose
+from tests.bench import WORD_COUNT, Bench, count_words, prose
 
 
 def measure(files: int, reducers: int) -> float:

@@ -25,9 +25,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_amr.slice.settings import Settings
-from airflow_amr.storage.lines import bytes_of
-from airflow_amr.tracing import FileId, Record, Tracer
+from airflow_amr.provenance.answer import FileId, Record
+from airflow_amr.slice import Settings
+from airflow_amr.support.byte_strings import bytes_of
+from airflow_amr.tracing import Tracer
 
 EXAMPLE = Path(__file__).parents[1] / "dags/word_count"
 PYTHON = ("python3 mapper.py", "python3 reducer.py", f"{EXAMPLE}/mapper.py,{EXAMPLE}/reducer.py")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from airflow.sdk import DAG, Asset, Param, task
 
-from airflow_amr.operators import AuditOperator, StreamingMapReduceOperator
+from airflow_amr.operators.audit import AuditOperator
+from airflow_amr.operators.streaming import StreamingMapReduceOperator
 
 with DAG(
     "word_count",

@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from tests.support import cheating
+from tests.bench import cheating
 
 CANARY = "canary-7f3a"
 CANARY_OPTIONS = [

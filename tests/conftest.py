@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support import Bench
+from airflow_amr.tracing import Tracer
+from tests.bench import Bench
 
+pytest.register_assert_rewrite("tests.engines.contract")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -20,6 +22,12 @@ for name in [name for name in os.environ if name.startswith("AMR_") and not name
 def bench(tmp_path):
     with Bench(tmp_path) as bench:
         yield bench
+
+
+@pytest.fixture
+def tracer(bench, monkeypatch):
+    monkeypatch.chdir(bench.folder)
+    return Tracer(bench.amr, refine_seconds=3600)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from airflow_amr.provider import CONNECTION_FIELDS
-from tests.support import REPOSITORY
+from tests.bench import REPOSITORY
 from tools.cluster.servers import SERVERS
 
 

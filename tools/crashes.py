@@ -25,30 +25,35 @@ import psutil
 
 from airflow_amr.cli import summary
 from airflow_amr.cli.main import main
+from airflow_amr.driver import recovery
+from airflow_amr.driver.loop import finish
+from airflow_amr.driver.recovery import catch_up, recover_all
+from airflow_amr.history.retention import collect
 from airflow_amr.ledger import datasets, jobs
 from airflow_amr.ledger.database import Ledger
 from airflow_amr.model.manifest import Owner
-from airflow_amr.slice import publication, swap
-from airflow_amr.slice.loop import finish
-from airflow_amr.slice.retention import collect
-from airflow_amr.slice.verification import check_ledger
+from airflow_amr.publish import committer
+from airflow_amr.publish.committer import Swap
+from airflow_amr.publish.staging import Staging
+from airflow_amr.publish.verification import check_ledger
+from airflow_amr.slice import Slice
 from airflow_amr.storage.datasets import find_dataset, read_dataset
 from airflow_amr.storage.filesystems import LOCAL, Storage
-from tests.support import MAPPER, REPOSITORY, WORD_COUNT, Bench, count_words, prose
+from tests.bench import MAPPER, REPOSITORY, WORD_COUNT, Bench, count_words, prose
 
 VICTIMS = ("job", "worker", "auditor", "spawner", "everything")
 SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
 FAULTS = ("SIGKILL", *SIGNALS, "ledger fails once", "ledger stays down", "storage fails once")
 STEPS = {
     # The fault comes when the first call for which this holds has returned.
-    "staged": (publication._Staging, "fill", lambda *_: True),
+    "staged": (Staging, "fill", lambda *_: True),
     "journalling": (jobs, "update", lambda *_, **values: "dataset" in values),
     "old moved away": (Storage, "rename", lambda _, source, target: target.endswith("/old")),
-    "swapped": (swap.Swap, "commit", lambda *_: True),
-    "recording": (datasets, "record_published", lambda *_: True),
-    "recorded": (swap, "_end_sibling", lambda *_: True),
-    "old provenance kept": (swap, "_retire", lambda *_: True),
-    "head signed": (publication, "record_head", lambda *_: True),
+    "swapped": (Swap, "commit", lambda *_: True),
+    "recording": (datasets, "add", lambda *_: True),
+    "recorded": (committer, "_end_sibling", lambda *_: True),
+    "old provenance kept": (recovery, "_retire", lambda *_: True),
+    "head signed": (Slice, "record_head", lambda amr: amr.committing.is_set()),
     "summary printed": (summary, "show", lambda *_: True),
 }
 OLD, NEW = prose(200, seed=1), prose(3000, seed=2)
@@ -60,7 +65,7 @@ _MARK = "CRASH_TRIAL"
 def drive(folder: str, in_airflow: bool, exchange: bool) -> None:
     """The process that runs a `RandomKill`'s job. It waits for its input to close, so no kill comes too late."""
     if not exchange:  # as on HDFS, where the swap is two renames
-        swap._exchange = lambda *_: False
+        committer._exchange = lambda *_: False
     with Bench(folder) as bench:
         finish(bench.amr, bench.submit(WORD_COUNT, owner=NIGHTLY if in_airflow else None, overwrite=True))
         sys.stdin.read()
@@ -92,7 +97,7 @@ def run_with_fault(fault: str, step: str, exchange: bool) -> None:
     setattr(owner, name, call_then_fail)
     Ledger._execute_on_sqlite = execute_unless_down
     if not exchange:
-        swap._exchange = lambda *_: False
+        committer._exchange = lambda *_: False
     for each in SIGNALS:  # whatever the tests were started with
         signal.signal(signal.Signals[each], signal.SIG_DFL)
     sys.argv = ["amr", "run", *shlex.split(COPY), "--overwrite", "--json", "--workers", "1"]
@@ -158,7 +163,7 @@ class Publishing:
         if fault == "ledger stays down" and published:
             assert "is published, but" in done.stderr, trial
         if fault in ("SIGKILL", "ledger stays down"):  # it could not settle, so a reader and then `amr gc` do
-            swap.catch_up(bench.amr)
+            catch_up(bench.amr)
             assert bench.last_report().published == published, trial
             collect_garbage(bench)
         assert read_output(output) == (new_lines if published else old_lines), trial
@@ -177,7 +182,7 @@ class Publishing:
 
 
 def collect_garbage(bench: Bench) -> None:
-    swap.recover_all(bench.amr)
+    recover_all(bench.amr)
     list(collect(bench.amr, bench.amr.settings.retention_days, dry_run=False))
 
 

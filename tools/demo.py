@@ -7,9 +7,8 @@ import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from airflow_amr.slice.report import report
-from airflow_amr.slice.settings import Settings
-from airflow_amr.slice.slice import Slice
+from airflow_amr.driver.report import report
+from airflow_amr.slice import Settings, Slice
 from tools.airflow_home import REPOSITORY, AirflowHome
 
 CHEAT = "local-1"
@@ -42,7 +41,8 @@ def show_verdicts(found):
             if attempt.state == "wrong":
                 print(f"           {attempt.reason}")
     print(f"\nConvicted: {', '.join(found.convicted)}.")
-    print(f"Published {found.dataset.rows:,} lines to {os.path.relpath(found.dataset.output)}. {found.guarantee}")
+    print(f"Published {found.dataset.rows:,} lines to {os.path.relpath(found.dataset.output)}.")
+    print(found.what_was_checked[0])
 
 
 def show_trace(amr_home, found):

@@ -10,7 +10,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from tests.support import MAPPER, REPOSITORY, WORD_COUNT, Bench
+from tests.bench import MAPPER, REPOSITORY, WORD_COUNT, Bench
 
 TEXT = "to be or\nnot to be\nthat is\nthe question\n"
 CHEAT = "import os\nif os.environ['AMR_WORKER'] == 'local-1':\n    print('invented\\t1')\n"

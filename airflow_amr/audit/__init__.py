@@ -1,1 +1,1 @@
-"""Scan, sample, replay and judge: the trusted side's check of one attempt."""
+"""The trusted side's check of one attempt. judge.py has its five steps, and is where to begin reading."""

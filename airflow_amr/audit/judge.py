@@ -1,200 +1,388 @@
-"""Step 5: the verdict on one stage of one attempt. A sample can pass a worker; only whole replays can accuse one."""
+"""How an attempt is judged. `judge_stage` is the whole of it, in five steps.
+
+1. Pin.     Take the receipt that the engine recorded when the attempt ended. Its digests fix the worker's files.
+2. Scan.    Check those files against the rules of their formats, without running the user's program.
+3. Sample.  Choose records or groups, with a secret seed that was drawn after the receipt was pinned.
+4. Replay.  Run the program again on the sample. If that does not pass the attempt, run it on the whole task.
+5. Judge.   Compare the outputs. A sample can pass a worker, but only whole replays that agree can call one wrong.
+
+The auditor never contacts the worker, and uses only bytes that it has hashed itself. whole_replay.py says when a sample
+is not enough. A `wrong` verdict convicts nobody: that takes a trial, by the rule in model/conviction.py.
+"""
 
 import tempfile
 import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from airflow_amr.audit.case import Case
-from airflow_amr.audit.claims import Held
-from airflow_amr.audit.compare import compare_multisets, same_rows
-from airflow_amr.audit.examination import Examination
-from airflow_amr.model.errors import DamagedError, MalformedError, ProgramError, UsageError
-from airflow_amr.model.job import Order
-from airflow_amr.model.receipt import Result, file_name
-from airflow_amr.model.value import ROLES
-from airflow_amr.model.verdict import Differences, Outcome, StageFinding
-from airflow_amr.provenance.packed import pack
+from airflow_amr.audit import whole_replay
+from airflow_amr.audit.comparison import compare_multisets, same_rows
+from airflow_amr.audit.sample import HeldSpans
+from airflow_amr.audit.scan import Scan
+from airflow_amr.audit.whole_replay import Doubts
+from airflow_amr.model.errors import (
+    DamagedError,
+    InputChangedError,
+    InternalError,
+    MalformedError,
+    OutageError,
+    ProgramError,
+    UsageError,
+)
+from airflow_amr.model.job import Order, Segment
+from airflow_amr.model.receipt import MAX_RECEIPT_BYTES, Receipt, Result, StageReceipt, segments_in
+from airflow_amr.model.value import Blob, Stage, Value, digest_of, is_digest, value_digest
+from airflow_amr.model.verdict import (
+    AUDITORS_OUTPUT,
+    INPUT,
+    INPUT_ENDS,
+    WORKERS_OUTPUT,
+    Differences,
+    KeptFiles,
+    Outcome,
+    Policy,
+    StageFinding,
+    Trust,
+    Verdict,
+    partitions_name,
+    spans_name,
+)
+from airflow_amr.model.wording import capitalised, plural
+from airflow_amr.provenance.column_file import pack
 from airflow_amr.replay.replayer import Replayer
-from airflow_amr.runtime.inputs import StageInput
-from airflow_amr.runtime.process import Limits
-from airflow_amr.storage.blobs import copy_segments, store_new
+from airflow_amr.runtime.inputs import StageInput, stage_input
+from airflow_amr.runtime.program.process import Limits
+from airflow_amr.runtime.program.workspace import unpack_bundle
+from airflow_amr.runtime.stage import encode_partitions, open_result
+from airflow_amr.storage.blobs import copy_segments, read_small, segment_chunks, store_new
 from airflow_amr.storage.filesystems import Storage
+from airflow_amr.support.byte_strings import Bytes, bytes_of, offsets_of
+from airflow_amr.support.columns import ScratchColumn
+from airflow_amr.support.signing import PublicKey, unseal
 
 CLOCK_GAP_SECONDS = 1.05
-"""Between the two whole replays, so that a program that prints the time cannot look deterministic."""
-SAMPLE_MISSED = "The sample missed this. The task was replayed whole only because this is a drill."
+"""Between the two whole replays, so that a program that prints the time cannot look repeatable."""
+SAMPLE_MISSED = "The sample missed this. The whole task was checked only because this is a drill."
+TURN_OFF_CHECKING = "`--replay off` turns checking off: a wrong result would then be published."
 _ORDER_REPLAYS = 5  # a few lines in random order can easily come out the same way twice
 
 
-class Judge:
-    def __init__(
-        self, storage: Storage, case: Case, claimed: Result, source: StageInput, files: Path, scratch: Path
-    ) -> None:
-        self._case, self._job, self._claimed, self._source, self._scratch = (
-            case,
-            case.order.job,
-            claimed,
-            source,
-            scratch,
-        )
-        self._storage, self._stage = storage, claimed.receipt.stage
-        self._mode = case.policy.mode(self._stage)
-        self._replayer = Replayer(
-            case.order,
-            self._stage,
-            files,
-            scratch,
-            replay_limits(case.order, claimed, case.seconds),
-            self._mode == "confined",
-        )
-        self._copied = False
-        self.replay: Result | None = None
+class AuditRequest(Value):
+    order: Order
+    worker: str
+    receipt_digest: str
+    """As the engine recorded it."""
+    sealed_receipt: bytes
+    seed: str
+    policy: Policy
+    trust: Trust
+    folder: str
+    """The URL of the job's audit folder, which workers cannot reach. It holds a copy of the bundle."""
+    seconds: float = 0
+    """How long the attempt took, by the engine's record."""
+    doubts: Doubts = Doubts()
+
+
+class AuditResult(Value):
+    verdict: Verdict
+    differences: Differences | None = None
+    seconds: float = 0
+
+
+def judge_stage(audit: "StageAudit") -> StageFinding:
+    """Raises DamagedError for a file that is not the one that the receipt names, which blames nobody."""
+    request, stage = audit.request, audit.stage
+
+    # 1. Pin.
+    receipt = check_receipt(request.sealed_receipt, request.receipt_digest, request.order, request.worker)
+    claim = audit.open_workers_files(receipt)
+
+    # 2. Scan.
+    try:
+        scan = audit.scan_workers_files()
+    except MalformedError as flaw:
+        return audit.malformed(flaw)
+    if request.policy.mode(stage) == "off":
+        return audit.passed(scan, None, method="scan", replayed=0)
+
+    # 3. Sample. The scan has drawn it, so that one pass over the files could set its records aside.
+    sampled = len(scan.sample.units) if scan.sample else 0
+    try_sample = whole_replay.sample_could_pass(claim, request.policy, request.doubts, sampled)
+
+    # 4. Replay: the sample, and then the whole task unless the sample has passed it.
+    held = scan.replay_sample(audit.replayer) if try_sample else None
+    if whole_replay.sample_passes(held is not None, stage, request.worker, request.order.job.drill):
+        return audit.passed(scan, held, method="sample", replayed=sampled)
+    try:
+        replay = audit.replay_whole()
+
+        # 5. Judge. The same output passes. Any other is wrong only if the auditor's replays agree with each other.
+        if audit.worker_agrees_with(replay):
+            return audit.passed_whole(scan, spans_failed=try_sample and not held)
+        against_worker = audit.differences_from_worker(replay)
+        against_itself = audit.differences_in_more_replays(replay, only_order_differs=against_worker.is_empty)
+    except (ProgramError, UsageError) as error:
+        return audit.replay_failed(error)
+    order_varies = against_itself is not None
+    if against_itself is not None and not against_itself.is_empty:
+        return audit.not_repeatable(against_itself)
+    if order_varies and against_worker.is_empty:
+        return audit.passed(scan, None, unordered=True)
+    return audit.wrong(against_worker, order_varies, sample_missed=held is not None)
+
+
+def audit_attempt(request: AuditRequest, storage: Storage, scratch: Path) -> AuditResult:
+    """Judge each stage in turn, up to the first that does not pass. This is what an auditor's process runs."""
+    order, began = request.order, time.monotonic()
+    try:
+        programs = auditors_programs(storage, order, request.folder, scratch)
+    except DamagedError as error:
+        raise OutageError(f"The auditors' copy of the job's programs is gone: {error}. Run the job again.") from error
+    findings: list[StageFinding] = []
+    kept_files, damaged_url = None, ""
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
+        for stage in order.stages:
+            audit = StageAudit(request, stage, storage, programs, Path(name))
+            try:
+                finding = judge_stage(audit)
+            except MalformedError as error:  # a worker's malformed file is a finding, so this is the auditor's own
+                raise InternalError.of(error) from error
+            except DamagedError as error:
+                damaged_url = error.url
+                finding = audit.unchecked("damaged", f"It could not be checked, and no worker is blamed: {error}.")
+            except InputChangedError as error:
+                finding = audit.unchecked("unverifiable", f"{error}. Run the job again once its input is complete.")
+            findings.append(finding)
+            if finding.outcome == "wrong":
+                with suppress(DamagedError, InputChangedError):  # without these, the worker can only be a suspect
+                    kept_files = audit.keep_files()
+            if finding.outcome != "passed":
+                break
+    subject = (order.job.id, order.attempt, request.worker, request.receipt_digest)
+    verdict = Verdict(*subject, request.policy, request.trust, tuple(findings), damaged_url, kept_files)
+    return AuditResult(verdict, audit.differences, time.monotonic() - began)
+
+
+def auditors_programs(storage: Storage, order: Order, audit_folder: str, scratch: Path) -> Path:
+    return unpack_bundle(storage, segments_in(audit_folder, (order.job.bundle,))[0], scratch / "auditor-bundles")
+
+
+def pin(storage: Storage, order: Order, worker: str, digest: str, keys: Sequence[PublicKey]) -> tuple[bytes, Receipt]:
+    """As an attempt ends: fetch the receipt whose digest the engine recorded. Returns it sealed, and decoded."""
+    if not is_digest(digest):
+        raise DamagedError("the worker did not report a receipt's digest")
+    sealed = read_small(storage, f"{order.folder}/{digest}", digest, MAX_RECEIPT_BYTES)
+    return sealed, check_receipt(sealed, digest, order, worker, keys)
+
+
+def check_receipt(sealed: bytes, digest: str, order: Order, worker: str, keys: Sequence[PublicKey] = ()) -> Receipt:
+    """It must be this worker's, for this order. A worker that has enrolled `keys` must have signed it with one."""
+    if digest_of(sealed) != digest:
+        raise DamagedError("the receipt is not the one that the engine recorded")
+    try:
+        receipt = unseal(sealed, Receipt, keys or None)
+    except MalformedError as error:
+        raise DamagedError(str(error)) from error
+    claimed = (receipt.job, receipt.attempt, receipt.order, receipt.worker)
+    if claimed != (order.job.id, order.attempt, value_digest(order.given({})), worker):
+        raise DamagedError("the receipt is for another job, attempt, input or worker")
+    if tuple(each.stage for each in receipt.stages) != (() if receipt.failure else order.stages) or not all(
+        each.fits(order.job) for each in receipt.stages
+    ):
+        raise DamagedError("the receipt does not list the files that the task makes")
+    return receipt
+
+
+def replay_limits(order: Order, claim: StageReceipt, seconds: float) -> Limits:
+    """Generous, because a cheat's own time and output say little about an honest run's."""
+    most_output = max(1 << 30, 200 * order.input_bytes, 100 * claim.output_size)
+    return Limits(seconds=max(3600, 20 * seconds), output_bytes=most_output)
+
+
+def unrepeatable_words(program: str, differences: Differences) -> str:
+    lines = differences.altered_count + max(differences.dropped_count, differences.invented_count)
+    return (
+        f"{capitalised(program)} printed different output on two runs with the same input ({plural(lines, 'line')} "
+        "differed), so its results cannot be checked. No worker is at fault. The program must be using something "
+        "besides its input, such as the clock. Pass that value in with `-cmdenv`, so that every run gets the same. "
+        f"If you cannot, {TURN_OFF_CHECKING}"
+    )
+
+
+class StageAudit:
+    """The files and replays of one stage of one attempt, and the findings that `judge_stage` chooses among."""
+
+    def __init__(self, request: AuditRequest, stage: Stage, storage: Storage, programs: Path, scratch: Path) -> None:
+        self.request, self.stage = request, stage
+        self._storage, self._programs, self._scratch = storage, programs, scratch
+        self._job, self._mode = request.order.job, request.policy.mode(stage)
+        self._program = self._job.recipe.program_name(stage)
+        self._units, self._is_copied = 0, False
+        self._replay: Result | None = None
         """The first whole replay, if one was needed."""
         self.differences: Differences | None = None
 
-    def finding(self) -> StageFinding:
+    def open_workers_files(self, receipt: Receipt) -> StageReceipt:
+        order = self.request.order
+        self._claims = receipt.stages[: order.stages.index(self.stage) + 1]
+        self._units = self._claims[-1].units
+        self._results = [open_result(self._storage, self._job, order.folder, each) for each in self._claims]
+        self._workers = self._results[-1]
+        self._source = stage_input(self._storage, order, self.stage, self._results[0], self._scratch)
+        limits = replay_limits(order, self._workers.receipt, self.request.seconds)
+        self.replayer = Replayer(order, self.stage, self._programs, self._scratch, limits, self._mode == "confined")
+        return self._workers.receipt
+
+    def scan_workers_files(self) -> Scan:
         try:
-            examination = self._examine_claimed()
-        except MalformedError as error:
-            return self._failed_scan(error)
-        if self._mode == "off":
-            return self._passed(examination, None, method="scan", replayed=0)
-        sample, units = examination.sample, self._claimed.receipt.units
-        whole = self._stage in self._case.whole or self._case.policy.accountability == 1
-        sampled = sample is not None and not whole and len(sample.scattered) < units
-        held = examination.replay_sample(self._replayer) if sampled else None
-        if sample and held and not self._drilled:
-            return self._passed(examination, held, method="sample", replayed=len(sample.units))
-        try:
-            finding = self._judge_whole(examination, spans_failed=sampled and not held)
-        except (ProgramError, UsageError) as error:
-            return self._found("unverifiable", f"A replay failed where the worker had not. {error}\n{self._ways_out()}")
-        if held and finding.outcome == "wrong":
-            return replace(finding, reason=f"{finding.reason} {SAMPLE_MISSED}")
-        return finding
-
-    @property
-    def _drilled(self) -> bool:
-        """A drill tampers with real output, so what slips past its sample must still be caught."""
-        drill = self._job.drill
-        return drill is not None and self._case.receipt.worker in drill.workers and self._stage == drill.target
-
-    def _replay_whole(self) -> Result:
-        try:
-            replay = self._replayer.whole(self._source)
-        except MalformedError as error:  # that is the fault of whoever wrote it, not of this attempt
-            raise DamagedError(f"its input is not valid map output: {error}") from error
-        if replay.receipt.read != self._claimed.receipt.read:
-            raise DamagedError("its receipt is for other input than the replay's")
-        return replay
-
-    def _examine(self, result: Result) -> Examination:
-        case = self._case
-        size = case.policy.sample_size if result.receipt.spans and self._may_sample() else 0
-        return Examination(self._storage, case.order, result, self._source, case.seed, size, self._scratch)
-
-    def _may_sample(self) -> bool:
-        """A replay of part of the input could do harm, so it must be confined, whatever spans a worker claims."""
-        return self._mode == "confined" and self._stage not in self._case.stateful
-
-    def _examine_claimed(self) -> Examination:
-        try:
-            return self._examine(self._claimed)
+            return self._scan(self._workers)
         except MalformedError:
             # The scan stopped before the digests were known, so it may have seen bytes that someone else put there.
-            return self._examine(self.private_copy())
+            return self._scan(self._private_copy())
 
-    def private_copy(self) -> Result:
+    def _scan(self, result: Result) -> Scan:
+        request = self.request
+        can_sample = whole_replay.can_draw_sample(result.receipt, request.policy, request.doubts)
+        size = request.policy.sample_size if can_sample else 0
+        return Scan(self._storage, request.order, result, self._source, request.seed, size, self._scratch)
+
+    def _private_copy(self) -> Result:
         """The worker's files, checked against its receipt and out of its reach."""
-        if not self._copied:
+        if not self._is_copied:
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
-            for segments in (self._claimed.segments(), *([each] for each in self._claimed.spans().values())):
+            for segments in (self._workers.segments(), *([each] for each in self._workers.spans().values())):
                 copy_segments(self._storage, segments, folder)
-            self._claimed, self._copied = Result(str(folder), self._claimed.receipt), True
-        return self._claimed
+            self._workers, self._is_copied = Result(str(folder), self._workers.receipt), True
+        return self._workers
 
-    def _failed_scan(self, flaw: MalformedError) -> StageFinding:
-        reason = f"The {ROLES[self._stage]}'s files break the format's rules: {flaw}."
-        if self._mode == "off":
-            return self._found("wrong", reason, method="scan", replayed=0)
-        try:  # were the auditor's own files malformed too, the worker would not be the cause
-            replay = self.replay = self._replay_whole()
-        except (ProgramError, UsageError):
-            return self._found("wrong", reason, method="scan", replayed=0)
-        self._examine(replay)
-        return self._found("wrong", reason, replay_digests=(file_name(replay.receipt.output),), malformed=True)
+    def replay_whole(self) -> Result:
+        began = time.monotonic()
+        try:
+            replay = self.replayer.whole(self._source)
+        except MalformedError as error:  # that is the fault of whoever wrote it, not of this attempt
+            raise DamagedError(f"its input is not valid map output: {error}") from error
+        if replay.receipt.read != self._workers.receipt.read:
+            raise DamagedError("its receipt is for other input than the auditor read")
+        if not self._replay:
+            self._replay, self._first_began, self._units = replay, began, replay.receipt.units
+        return replay
 
-    def _judge_whole(self, examination: Examination, spans_failed: bool) -> StageFinding:
-        job, began = self._job, time.monotonic()
-        replay = self.replay = self._replay_whole()
-        digests = (file_name(replay.receipt.output),)
-        claimed = self._claimed.receipt
-        if replay.receipt.output == claimed.output or same_rows(job, replay, self.private_copy()):
-            if (replay.receipt.output, replay.receipt.spans) != (claimed.output, claimed.spans):
-                examination, spans_failed = self._examine(replay), False
-            held = None if spans_failed else examination.replay_sample(self._replayer)
-            return self._passed(examination, held, replay_digests=digests)
+    def worker_agrees_with(self, replay: Result) -> bool:
+        same_files = replay.receipt.output == self._workers.receipt.output
+        return same_files or same_rows(self._job, replay, self._private_copy())
 
-        against_worker = compare_multisets(job, replay, self.private_copy(), self._scratch)
-        time.sleep(max(0, began + CLOCK_GAP_SECONDS - time.monotonic()))
-        others = (self._replay_whole() for _ in range(_ORDER_REPLAYS if against_worker.is_empty else 1))
-        differing = next((other for other in others if not same_rows(job, replay, other)), None)
-        if differing:
-            against_itself = compare_multisets(job, replay, differing, self._scratch)
-            if not against_itself.is_empty:
-                self.differences = against_itself
-                return self._found("unverifiable", self._not_deterministic(against_itself))
-            if against_worker.is_empty:
-                return self._passed(examination, None, unordered=True, replay_digests=digests)
-        self.differences = against_worker
-        reason = self._mismatch(against_worker)
-        return self._found("wrong", reason, unordered=differing is not None, replay_digests=digests)
+    def differences_from_worker(self, replay: Result) -> Differences:
+        return compare_multisets(self._job, replay, self._private_copy(), self._scratch)
 
-    def _passed(self, examination: Examination, held: Held | None, **details: Any) -> StageFinding:
-        trail = store_new(self._storage, pack(examination.trail(held)), self._scratch, self._case.folder)
-        exact = held is not None or not self._claimed.receipt.units
-        return self._found("passed", "", exact=exact, trail=trail, **(held._asdict() if held else {}), **details)
+    def differences_in_more_replays(self, first: Result, only_order_differs: bool) -> Differences | None:
+        """None if they repeat the first. Empty if one has the same rows in another order."""
+        time.sleep(max(0, self._first_began + CLOCK_GAP_SECONDS - time.monotonic()))
+        others = (self.replay_whole() for _ in range(_ORDER_REPLAYS if only_order_differs else 1))
+        differing = next((other for other in others if not same_rows(self._job, first, other)), None)
+        return compare_multisets(self._job, first, differing, self._scratch) if differing else None
 
-    def _found(self, outcome: Outcome, reason: str, **details: Any) -> StageFinding:
-        units = (self.replay or self._claimed).receipt.units
-        return replace(StageFinding(self._stage, outcome, "whole", units, units, reason), **details)
+    def passed(self, scan: Scan, held: HeldSpans | None, **details: Any) -> StageFinding:
+        """This also stores the stage's provenance: by unit if its spans held, and otherwise as one span."""
+        index = store_new(self._storage, pack(scan.provenance(held)), self._scratch, self.request.folder)
+        details |= held._asdict() if held else {}
+        if self._replay:
+            details["replay_digests"] = (self._replay.receipt.output_name,)
+        exact = held is not None or not self._workers.receipt.units
+        return self._finding("passed", "", exact=exact, provenance=index, **details)
 
-    def _mismatch(self, differences: Differences) -> str:
-        agreed = f"Two whole replays of the {ROLES[self._stage]} agree with each other and not with the worker"
+    def passed_whole(self, scan: Scan, spans_failed: bool) -> StageFinding:
+        """The output is right. What is left is whose spans, if anyone's, are good enough for its provenance."""
+        assert self._replay
+        ours, theirs = self._replay.receipt, self._workers.receipt
+        if (ours.output, ours.spans) != (theirs.output, theirs.spans):
+            scan, spans_failed = self._scan(self._replay), False
+        return self.passed(scan, None if spans_failed else scan.replay_sample(self.replayer))
+
+    def wrong(self, differences: Differences, order_varies: bool, sample_missed: bool) -> StageFinding:
+        assert self._replay
+        self.differences = differences
         counts = (differences.dropped_count, differences.altered_count, differences.invented_count)
-        kinds = [
-            f"{count:,} {kind}" for count, kind in zip(counts, ("dropped", "altered", "invented"), strict=True) if count
-        ]
-        if not kinds:
-            return f"{agreed}, whose output has the same rows in another order."
-        return f"{agreed}. Its rows: {', '.join(kinds)}."
+        kinds = zip(counts, ("dropped", "altered", "invented"), strict=True)
+        found = [f"{kind} {plural(count, 'line')}" for count, kind in kinds if count]
+        reason = (
+            f"The auditor ran {self._program} twice on the task's input and got the same output both times. Compared "
+            f"with that, the worker {' and '.join(found) or 'gave the same lines in another order'}."
+        )
+        reason += f" {SAMPLE_MISSED}" * sample_missed
+        digests = (self._replay.receipt.output_name,)
+        return self._finding("wrong", reason, unordered=order_varies, replay_digests=digests)
 
-    def _not_deterministic(self, differences: Differences) -> str:
-        rows = differences.altered_count + max(differences.dropped_count, differences.invented_count)
-        return (
-            f"Two whole replays of the {ROLES[self._stage]} differ in {rows:,} of their rows, so its output depends on "
-            "something besides its input, such as the clock. Pass that value in with -cmdenv, or set replay=False "
-            "(amr run --replay off) to scan its files only, which rules out no wrong computation."
+    def malformed(self, flaw: MalformedError) -> StageFinding:
+        reason = f"The files that the worker handed in for {self._program} are malformed: {flaw}."
+        replay = None
+        if self._mode != "off":
+            with suppress(ProgramError, UsageError):
+                replay = self.replay_whole()
+        if not replay:
+            return self.unchecked("wrong", reason)
+        self._scan(replay)  # were the auditor's own files malformed too, the worker would not be the cause
+        return self._finding("wrong", reason, replay_digests=(replay.receipt.output_name,), malformed=True)
+
+    def not_repeatable(self, differences: Differences) -> StageFinding:
+        self.differences = differences
+        return self._finding("unverifiable", unrepeatable_words(self._program, differences))
+
+    def replay_failed(self, error: Exception) -> StageFinding:
+        confined = (
+            "When the auditor runs a program, it may write only in its working directory and TMPDIR, and may open no "
+            "connection. If this one needs more and is safe to run twice, use `--replay unconfined`. "
+        )
+        return self._finding(
+            "unverifiable",
+            f"{capitalised(self._program)} worked on the worker but failed when the auditor ran it, so its results "
+            f"cannot be checked. No worker is at fault. {error}\n"
+            f"{confined * (self._mode == 'confined')}As a last resort, {TURN_OFF_CHECKING}",
         )
 
-    def _ways_out(self) -> str:
-        unconfined = (
-            "Replays may write only in their working directory and TMPDIR, and may open no connection. If the program "
-            'needs more and is safe to run twice, set replay="unconfined" (amr run --replay unconfined). '
-        )
-        return (unconfined if self._mode == "confined" else "") + (
-            "To scan its files only, which rules out no wrong computation, set replay=False (amr run --replay off)."
-        )
+    def unchecked(self, outcome: Outcome, reason: str) -> StageFinding:
+        return self._finding(outcome, reason, method="scan", replayed=0)
+
+    def _finding(self, outcome: Outcome, reason: str, **details: Any) -> StageFinding:
+        return replace(StageFinding(self.stage, outcome, "whole", self._units, self._units, reason), **details)
+
+    def keep_files(self) -> KeptFiles | None:
+        """Copy what a `wrong` verdict rests on to the audit folder now, since the worker could remove its files."""
+        if not self._replay:
+            return None
+        workers = self._private_copy()
+
+        def keep(chunks: Iterable[Bytes]) -> Blob:
+            return store_new(self._storage, chunks, self._scratch, self.request.folder)
+
+        def keep_segments(segments: Iterable[Segment]) -> Blob:
+            return keep(chunk for segment in segments for chunk in segment_chunks(self._storage, segment))
+
+        if self.stage == "map":
+            ends = ScratchColumn(self._scratch)
+            files = {INPUT: keep(_records(self._source, ends))}
+            files[INPUT_ENDS] = keep(block.astype("<i8").data for block in ends.blocks())
+            if files[INPUT].digest != workers.receipt.read:
+                raise DamagedError("its input has changed")
+        else:
+            read = self._results[0].segments() if self.stage == "combine" else self.request.order.segments
+            files = {INPUT: keep_segments(read)}
+        files[WORKERS_OUTPUT] = keep_segments(workers.segments())
+        files[AUDITORS_OUTPUT] = keep_segments(self._replay.segments())
+        files |= {spans_name(reading): keep_segments([segment]) for reading, segment in workers.spans().items()}
+        for claim, result in zip(self._claims, self._results, strict=True):
+            if claim.partition_list:
+                files[partitions_name(claim.stage)] = keep([encode_partitions(result.receipt)])
+        return KeptFiles(files, self._replay.receipt)
 
 
-def replay_limits(order: Order, claimed: Result, seconds: float) -> Limits:
-    """Generous, because a cheat's own time and output say little about an honest run's."""
-    read = order.split.length if order.split else sum(segment.blob.size for segment in order.segments)
-    written = sum(blob.size for blob in claimed.receipt.output)
-    return Limits(
-        seconds=max(3600, 20 * seconds),
-        output_bytes=max(1 << 30, 200 * read, 100 * written),
-    )
+def _records(source: StageInput, ends: ScratchColumn) -> Iterator[Bytes]:
+    size = 0
+    for batch in next(source.streams()):
+        pieces = batch.feed().pieces
+        ends.append(offsets_of(pieces)[1:] + size)
+        size += len(bytes_of(pieces))
+        yield bytes_of(pieces)

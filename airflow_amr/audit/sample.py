@@ -1,13 +1,28 @@
-"""Step 3: choose what to replay. The choice depends on nothing but a secret seed and the attempt's pinned claims."""
+"""Steps 3 and 4: choose a secret sample of an attempt's units, and see whether a replay prints what the worker claims.
 
-from collections.abc import Iterable
+The choice depends on nothing but a secret seed and the attempt's pinned receipt.
+"""
+
+import mmap
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from airflow_amr.model.value import Stage, value_digest
-from airflow_amr.storage.columns import Column
-from airflow_amr.storage.lines import Ints
+from airflow_amr.audit.whole_replay import is_most_of_task
+from airflow_amr.model.errors import ProgramError, UsageError
+from airflow_amr.model.receipt import Reading
+from airflow_amr.model.value import Blob, Stage, value_digest
+from airflow_amr.replay.replayer import Replayer
+from airflow_amr.runtime.inputs import Feed
+from airflow_amr.runtime.program.spans import readings_of
+from airflow_amr.storage.blobs import CHUNK_BYTES, blob_of
+from airflow_amr.support.byte_strings import Ints, Lines, binaries, bytes_of, offsets_of, ranges, running_total, take
+from airflow_amr.support.columns import Column, runs_of
 
 HEAVY_UNIT_BYTES = 1 << 16
 
@@ -36,7 +51,7 @@ def draw(seed: str, stage: Stage, size: int, units: int, rows: int, readings: It
     scattered = np.unique(np.concatenate(chosen))
     start = int(random.integers(max(units - size, 0) + 1))
     sample = Sample(scattered[scattered >= 0], np.arange(start, min(start + size, units)), int(random.integers(2**63)))
-    if 2 * len(sample.units) > units:
+    if is_most_of_task(len(sample.units), units):
         return Sample(np.arange(units), np.arange(0), sample.shuffle_seed)
     return sample
 
@@ -54,3 +69,153 @@ def shuffled_twice(units: Ints, sizes: Ints, seed: int) -> Ints:
     if len(second) and second[0] == first[-1]:
         second = np.roll(second, -1) if len(second) > 1 else second[:0]
     return np.concatenate([first, second])
+
+
+class UnitStore:
+    """Keeps chosen units on disk, and hands them back in any order."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+        self._added = [np.empty((4, 0), np.int64)]
+
+    def __del__(self) -> None:
+        self._file.close()
+
+    def add(self, feed: Feed, places: Ints | None = None) -> None:
+        """A unit's pieces come back in the order of their `places`, or else as they were added."""
+        self._file.write(bytes_of(feed.pieces))
+        places = np.zeros_like(feed.units) if places is None else places
+        self._added.append(np.array([feed.units, places, feed.lines, np.diff(offsets_of(feed.pieces))], np.int64))
+
+    @cached_property
+    def _index(self) -> tuple[Ints, Ints, Ints, Ints]:
+        """The pieces in order, and their units in that order; then each piece's lines and size, as added."""
+        self._file.flush()
+        units, places, lines, sizes = np.concatenate(self._added, axis=1)
+        order = np.lexsort((places, units))
+        return order, units[order], lines, sizes
+
+    def _extents(self, units: Ints) -> tuple[Ints, Ints]:
+        stored = self._index[1]
+        return np.searchsorted(stored, units), np.searchsorted(stored, units, "right")
+
+    def sizes(self, units: Ints) -> Ints:
+        """The bytes that each of these units takes."""
+        order, _, _, sizes = self._index
+        (starts, stops), totals = self._extents(units), running_total(sizes[order])
+        return totals[stops] - totals[starts]
+
+    def feeds(self, units: Ints) -> Iterator[Feed]:
+        """These units, which may repeat, numbered afresh from 0."""
+        order, _, lines, sizes = self._index
+        starts, stops = self._extents(units)
+        pieces, numbers = order[ranges(starts, stops - starts)], np.repeat(np.arange(len(units)), stops - starts)
+        if not len(pieces):
+            return
+        mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        stored = binaries(running_total(sizes), mapped)
+        for _, run in runs_of(running_total(sizes[pieces])[:-1] // CHUNK_BYTES):
+            yield Feed(take(stored, pieces[run]), lines[pieces[run]], numbers[run])
+            mapped.madvise(mmap.MADV_DONTNEED)  # or a hot key would count against the auditor's memory
+
+
+HEADING = -1
+"""Stands for the rows that are printed before any unit is read."""
+
+
+class ClaimedRows:
+    """The rows of the sampled spans. Readings mostly claim the same ones, so they are kept once, in stretches."""
+
+    def __init__(self, starts: Ints, stops: Ints, scratch: Path) -> None:
+        self._edges, self._store = np.unique(np.concatenate([starts, stops])), UnitStore(scratch)
+        self._is_wanted = np.zeros(max(len(self._edges) - 1, 0), bool)
+        self._is_wanted[self._stretches(starts, stops)] = True
+
+    def _stretches(self, starts: Ints, stops: Ints) -> Ints:
+        firsts = np.searchsorted(self._edges, starts)
+        return ranges(firsts, np.searchsorted(self._edges, stops) - firsts)
+
+    def wanted(self) -> Iterator[slice]:
+        return map(slice, self._edges[:-1][self._is_wanted].tolist(), self._edges[1:][self._is_wanted].tolist())
+
+    def keep(self, rows: Lines, numbers: Ints) -> None:
+        """Set aside these numbered rows, all of which are wanted."""
+        stretches = np.searchsorted(self._edges, numbers, "right") - 1
+        starts = np.flatnonzero(np.append(True, (np.diff(numbers) != 1) | (np.diff(stretches) != 0)))
+        edges = np.append(starts, len(rows))
+        pieces = binaries(offsets_of(rows)[edges], bytes_of(rows))
+        self._store.add(Feed(pieces, np.diff(edges), stretches[starts]), numbers[starts])
+
+    def keep_from(self, rows: Lines, first_number: int) -> None:
+        """Set aside those of these consecutive rows that are wanted."""
+        edges = np.clip(self._edges - first_number, 0, len(rows))
+        if len(stretches := np.flatnonzero(self._is_wanted & (np.diff(edges) > 0))):
+            pieces = take(binaries(offsets_of(rows)[edges], bytes_of(rows)), stretches)
+            self._store.add(Feed(pieces, np.diff(edges)[stretches], stretches))
+
+    def blob(self, starts: Ints, stops: Ints) -> Blob:
+        """Of these spans' rows, end to end."""
+        return blob_of(bytes_of(feed.pieces) for feed in self._store.feeds(self._stretches(starts, stops)))
+
+
+@dataclass(frozen=True)
+class ClaimedSpans:
+    """The heading and the sampled spans under one reading."""
+
+    units: Ints
+    starts: Ints
+    stops: Ints
+    rows: ClaimedRows
+
+    def matches(self, units: Ints, bounds: Column, printed: Blob) -> bool:
+        """Whether a replay of these units, in this order, printed the claimed rows, each in its own span."""
+        units = np.append(HEADING, units)
+        spans = np.searchsorted(self.units, units)
+        if not np.array_equal(bounds.read(), np.cumsum(self.stops[spans] - self.starts[spans])):
+            return False
+        return printed == self.rows.blob(self.starts[spans], self.stops[spans])
+
+
+def claim(
+    readings: Mapping[Reading, Column], units: Ints, scratch: Path
+) -> tuple[dict[Reading, ClaimedSpans], ClaimedRows]:
+    """The spans of these units, and the rows that a scan must then set aside for them."""
+    starts = [np.append(0, bounds.take(units)) for bounds in readings.values()]
+    units = np.append(HEADING, units)
+    stops = [bounds.take(units + 1) for bounds in readings.values()]
+    rows = ClaimedRows(np.array(starts, np.int64).ravel(), np.array(stops, np.int64).ravel(), scratch)
+    return {reading: ClaimedSpans(units, starts[at], stops[at], rows) for at, reading in enumerate(readings)}, rows
+
+
+class HeldSpans(NamedTuple):
+    reading: Reading
+    context: bool
+
+
+def replay_sample(
+    replayer: Replayer, sample: Sample, inputs: UnitStore, claims: Mapping[Reading, ClaimedSpans]
+) -> HeldSpans | None:
+    """The reading under which the claims hold, if there is one. A failure here accuses nobody."""
+    for context in (False, True) if replayer.stage == "map" else (False,):
+        ahead = np.arange(int(context))  # a header is replayed ahead of the rest
+        scattered, consecutive = (units[units >= len(ahead)] for units in (sample.scattered, sample.consecutive))
+        replays = [shuffled_twice(scattered, inputs.sizes(scattered), sample.shuffle_seed)]
+        replays += [consecutive] if len(consecutive) else []
+        holding = dict(claims)
+        for units in replays:
+            holding = holding and _holding(replayer, np.concatenate([ahead, units]), inputs, holding)
+        if holding:
+            return HeldSpans(min(holding, key=readings_of(replayer.stage).index), context)
+    return None
+
+
+def _holding(
+    replayer: Replayer, units: Ints, inputs: UnitStore, claims: dict[Reading, ClaimedSpans]
+) -> dict[Reading, ClaimedSpans]:
+    run, rows = replayer.some(inputs.feeds(units))
+    try:
+        printed = blob_of(map(bytes_of, rows))
+    except (ProgramError, UsageError):
+        return {}
+    spans = run.spans.finish()
+    return {name: each for name, each in claims.items() if spans and each.matches(units, spans[name], printed)}

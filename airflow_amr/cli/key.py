@@ -6,18 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.slice.settings import Settings
-from airflow_amr.slice.slice import Slice
+from airflow_amr.slice import Settings, Slice
 
 if TYPE_CHECKING:
-    from airflow_amr.storage.signing import PublicKey
+    from airflow_amr.support.signing import PublicKey
 
 key = typer.Typer(invoke_without_command=True)
 _MAX_KEY_FILE_BYTES = 1 << 20
 
 
 def read_public_keys(path: Path) -> list["PublicKey"]:
-    from airflow_amr.storage.signing import public_keys_in
+    from airflow_amr.support.signing import public_keys_in
 
     try:
         with path.open(encoding="utf-8", errors="replace") as stream:
@@ -38,7 +37,7 @@ def keys_of(amr: Slice) -> list["PublicKey"]:
 def show(context: typer.Context) -> None:
     """Print the slice's public key, then any that it has retired, for `amr verify --key` elsewhere."""
     if context.invoked_subcommand is None:
-        from airflow_amr.storage.signing import SigningKey
+        from airflow_amr.support.signing import SigningKey
 
         with Slice(Settings.from_environment(), existing=True) as amr:
             if amr.settings.signing_key and not amr.has_ledger:
@@ -52,7 +51,7 @@ def show(context: typer.Context) -> None:
 @key.command()
 def new(file: Annotated[Path, typer.Argument(help="Where to write it, such as /etc/amr/worker.key.")]) -> None:
     """Make a private key, for a node or for AMR_SIGNING_KEY, and print its public key."""
-    from airflow_amr.storage.signing import SigningKey
+    from airflow_amr.support.signing import SigningKey
 
     try:
         if file.exists():
@@ -82,7 +81,7 @@ def enrol(
 def rotate() -> None:
     """Sign with a new key from now on: the one in AMR_SIGNING_KEY, or else a fresh one. Old verdicts still verify."""
     from airflow_amr.ledger import keys
-    from airflow_amr.storage.signing import SigningKey
+    from airflow_amr.support.signing import SigningKey
 
     with Slice(Settings.from_environment(), existing=True) as amr:
         used = [each.id for each in keys_of(amr)]

@@ -1,23 +1,76 @@
-"""The amr command. Each subcommand imports what it needs when it runs, so that all of them start quickly."""
+"""The amr command, and its two smallest subcommands. Each imports what it needs when it runs, so all start quickly."""
 
 import atexit
+import json
 import os
 import sys
 from gc import freeze, set_threshold
+from pathlib import Path
+from typing import Annotated
 
 import typer
+from typer import Option
 
-from airflow_amr.cli.check import check
-from airflow_amr.cli.gc import gc
 from airflow_amr.cli.key import key
-from airflow_amr.cli.lineage import lineage
-from airflow_amr.cli.pack import pack
-from airflow_amr.cli.run import run
-from airflow_amr.cli.trace import trace
+from airflow_amr.cli.run import check, run
+from airflow_amr.cli.trace import lineage, trace
 from airflow_amr.cli.verify import verify
 from airflow_amr.cli.workers import workers
-from airflow_amr.model.errors import AmrError, AuditError
-from airflow_amr.slice.outages import storage_outages
+from airflow_amr.model.errors import AmrError, AuditError, UsageError
+from airflow_amr.slice import Settings, Slice
+from airflow_amr.storage.filesystems import storage_outages
+
+
+def gc(
+    retention_days: Annotated[
+        float | None, Option(min=0, help="Use this period instead of the slice's, which is 30 days by default.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Say what would be removed, and remove nothing.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Remove the work of dead jobs, and provenance that has expired. Outputs and evidence are never touched."""
+    from rich.filesize import decimal
+
+    from airflow_amr.history.retention import collect
+    from airflow_amr.model.wording import printable
+
+    removals = []
+    with Slice(Settings.from_environment(retention_days=retention_days), existing=True) as amr, storage_outages():
+        for removal in collect(amr, amr.settings.retention_days, dry_run=dry_run):
+            removals.append(removal)
+            if not as_json:
+                print(printable(f"{decimal(removal.bytes):>10}  {removal.url}: {removal.reason}"))
+    size = sum(removal.bytes for removal in removals)
+    if as_json:
+        print(json.dumps({"dry_run": dry_run, "bytes": size, "removed": [each._asdict() for each in removals]}))
+    elif removals:
+        print(f"{'Would free' if dry_run else 'Freed'} {decimal(size)} in {amr}.")
+    else:
+        print(f"There is nothing to remove in {amr}.")
+
+
+def pack(
+    archive: Annotated[Path, typer.Argument(dir_okay=False, help="The tar file to write.")] = Path("amr-pack.tar"),
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="PACKAGE", help="Also pack this installed package and what it requires.")
+    ] = None,
+) -> None:
+    """Build the runtime's archive for cluster nodes that are like this machine.
+
+    Jobs build and ship one by themselves. Build your own, and name it as the slice's `pack`, to add packages or when
+    the nodes have another system or Python version than Airflow's machine.
+    """
+    from airflow_amr.engines.hadoop.pack import own_label, write_pack
+
+    packages = tuple(include or ())
+    label = own_label(packages)
+    try:
+        with archive.open("wb") as target:
+            write_pack(target, packages)
+    except OSError as error:
+        raise UsageError(f"Cannot write {archive}: {error}") from error
+    typer.echo(f"Wrote {archive} ({archive.stat().st_size >> 20} MB) for {label.python} on {label.platform}.")
+
 
 app = typer.Typer(
     help="Run Hadoop Streaming jobs, audit every task, and trace every output line.",

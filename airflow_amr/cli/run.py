@@ -1,8 +1,10 @@
-"""amr run: one job, from a Hadoop Streaming command to a published output."""
+"""amr run and amr check: one job from a Hadoop Streaming command, either run and published or only tried."""
 
+import json
 import logging
 import os
 import secrets
+import shlex
 import signal
 import sys
 from collections.abc import Iterator, Mapping
@@ -12,28 +14,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from msgspec.structs import replace
 from typer import Option
 
-from airflow_amr.model.drill import MISBEHAVIOURS, Drill
-from airflow_amr.model.errors import AmrError, InternalError, UsageError
+from airflow_amr.engines import find_engine
+from airflow_amr.model.errors import AmrError, InternalError, StoppedError, UsageError
+from airflow_amr.model.job import MISBEHAVIOURS, Drill
 from airflow_amr.model.manifest import Owner
+from airflow_amr.model.recipe import OWN_PYTHON, Program
+from airflow_amr.model.value import ROLES
 from airflow_amr.model.verdict import Policy, replay_modes
-from airflow_amr.planning.words import shell_words
-from airflow_amr.slice.outages import storage_outages
-from airflow_amr.slice.settings import Settings
-from airflow_amr.slice.slice import Slice, StoppedError
+from airflow_amr.planning.options import shell_words
+from airflow_amr.slice import Settings, Slice
+from airflow_amr.storage.filesystems import storage_outages
 
 if TYPE_CHECKING:
-    from airflow_amr.slice.report import Report
+    from airflow_amr.driver.preflight import Forecast
+    from airflow_amr.driver.report import Report
+
 
 log = logging.getLogger(__name__)
 
 _DEFAULT = Policy()
-
-
-class EngineName(StrEnum):
-    embedded = "embedded"
-    hadoop = "hadoop"
 
 
 class StageName(StrEnum):
@@ -93,7 +95,9 @@ def run(
         ),
     ],
     workers: Annotated[int | None, Option(min=1, help="Embedded workers. By default, one for each core.")] = None,
-    engine: Annotated[EngineName | None, Option(help="Where tasks run. By default, embedded.")] = None,
+    engine: Annotated[
+        str | None, Option(metavar="NAME", help="Where tasks run: embedded (the default) or hadoop.")
+    ] = None,
     accountability: Annotated[
         float, Option(help="The chance of catching a task that is wrong at the tamper rate. 1 replays everything.")
     ] = _DEFAULT.accountability,
@@ -139,18 +143,20 @@ def run(
         raise
     with amr:
         from airflow_amr.cli import summary
-        from airflow_amr.slice.loop import finish
-        from airflow_amr.slice.submission import read_command, submit
+        from airflow_amr.driver.loop import finish
+        from airflow_amr.driver.submit import read_command, submit
 
         owner, job_id, report = Owner(run_id=secrets.token_hex(8)), None, None
         error: AmrError | None = None
         try:
             with (
                 storage_outages(),
-                summary.live_display(verbose=settings.engine == "hadoop" or deadline is not None) as on_progress,
+                summary.live_display(verbose=amr.engine.slow_to_start or deadline is not None) as on_progress,
                 signals.interrupting(amr),
             ):
-                request = read_command(amr, streaming_words(context.params), str(Path.cwd()), amr.working_folder)
+                request = read_command(
+                    amr, streaming_words(context.params), str(Path.cwd()), amr.engine.working_folder()
+                )
                 job_id = submit(amr, request, owner, policy, overwrite=overwrite, drill=rehearsal)
                 report = finish(amr, job_id, on_progress=on_progress, deadline=deadline)
         except _Interrupt:
@@ -175,8 +181,8 @@ def run(
 
 def _end_unfinished(amr: Slice, owner: Owner, job_id: str | None) -> "Report | None":
     """The report of a job that `finish` did not publish, if it was submitted and the ledger answers."""
-    from airflow_amr.slice.loop import stop_running
-    from airflow_amr.slice.report import report
+    from airflow_amr.driver.loop import stop_running
+    from airflow_amr.driver.report import report
 
     if not amr.opened_ledger:
         return None
@@ -220,6 +226,82 @@ def read_options(given: Mapping[str, Any]) -> tuple[Settings, Policy | None, Dri
         if given["drill_worker"] or details:
             raise UsageError("--drill-worker, --drill-stage and --drill-rate need --drill MISBEHAVIOUR.")
         return settings, policy, None
-    if not given["drill_worker"] and settings.engine != "embedded":
+    if not (named := given["drill_worker"] or list(filter(None, [find_engine(settings.engine).first_worker]))):
         raise UsageError("Name the node that is to misbehave with --drill-worker.")
-    return settings, policy, Drill(tuple(given["drill_worker"] or ["local-0"]), given["drill"], **details)
+    return settings, policy, Drill(tuple(named), given["drill"], **details)
+
+
+_EXIT_CODES = {"sampled": 0, "whole": 0, "scanned": 0, "none": 0, "unverifiable": 1, "failed": 2}
+_HEADLINES = {
+    "sampled": "audit: sampled; traces: exact",
+    "whole": "audit: whole replay; traces: one span for each task, refined where it can be",
+    "scanned": "audit: scanned but not replayed; traces: one span for each task",
+    "none": "audit: none; traces: none",
+    "unverifiable": "audit: unverifiable, so nothing would be published",
+    "failed": "failed",
+}
+_LISTED_ROWS = 3
+
+
+def check(
+    context: typer.Context,
+    args: Annotated[
+        list[str], typer.Argument(metavar="HADOOP_STREAMING_ARGS", help="As for amr run, with its options.")
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")] = False,
+) -> None:
+    """Try a job on a sample, and say how each stage will be audited and traced. Nothing is published.
+
+    Exits with 0 if the job can be audited, 1 if a stage would be unverifiable, and 2 for bad usage or a failed program.
+    """
+    from airflow_amr.driver.preflight import check_job
+    from airflow_amr.driver.submit import read_command
+    from airflow_amr.model.wording import printable
+
+    assert context.parent
+    given = context.parent.command.commands["run"].make_context("check", args, context.parent).params  # type: ignore[attr-defined]
+    settings, policy, drill = read_options(given)
+    with Slice(settings, existing=True) as amr:
+        request = read_command(amr, streaming_words(given), str(Path.cwd()), amr.engine.working_folder())
+        found = check_job(amr, request, policy, overwrite=given["overwrite"], drill=drill)
+        forecasts = [_under(policy, each) for each in found]
+        place = f"The job was checked against {amr}{'' if amr.has_ledger else ', where no job has run yet'}."
+    if as_json:
+        fields = ("stage", "audit", "exact", "why", "units")
+        stages = [{name: getattr(each, name) for name in fields} for each in forecasts]
+        print(json.dumps({"stages": stages, "warnings": request.warnings}))
+    else:
+        lines = [f"Warning: {warning}" for warning in request.warnings]
+        lines += [line for each in forecasts for line in _describe_stage(each, request.recipe.program(each.stage))]
+        print("\n".join(map(printable, [*lines, place])))
+    raise typer.Exit(max(_EXIT_CODES[each.audit] for each in forecasts))
+
+
+def _under(policy: Policy | None, forecast: "Forecast") -> "Forecast":
+    """Trials are confined and sampled whatever the policy. This is what they mean for a run that has another."""
+
+    def instead(audit: str, why: str) -> "Forecast":
+        return replace(forecast, audit=audit, why=why, differences=None)
+
+    if forecast.audit == "failed":
+        return forecast
+    if policy is None:
+        return instead("none", "The output would be marked unaudited.")
+    if policy.mode(forecast.stage) == "off":
+        return instead("scanned", "That rules out no wrong computation.")
+    if policy.mode(forecast.stage) == "unconfined" and not forecast.differences:
+        untried = " A trial is always confined, so this one did not finish, and later stages were not tried."
+        return instead("whole", "Unconfined replays are never partial." + untried * (forecast.audit == "unverifiable"))
+    return forecast
+
+
+def _describe_stage(forecast: "Forecast", program: Program) -> list[str]:
+    command = "built in" if program.argv[:1] in ((), (OWN_PYTHON,)) else shlex.join(program.argv)
+    tried = (
+        f", tried on {forecast.units:,} {'records' if forecast.stage == 'map' else 'groups'}" if forecast.units else ""
+    )
+    details = [_HEADLINES[forecast.audit], *forecast.why.splitlines()]
+    if forecast.differences:
+        for label, rows in (("first ", forecast.differences.dropped), ("second", forecast.differences.invented)):
+            details += [f"{label} run: {row.decode(errors='replace')}" for row in rows[:_LISTED_ROWS]]
+    return [f"{ROLES[forecast.stage]} ({command}){tried}", *(f"  {line}" for line in details)]

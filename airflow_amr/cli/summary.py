@@ -8,29 +8,26 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from airflow_amr.driver.loop import Progress
+from airflow_amr.driver.report import Report
 from airflow_amr.ledger import attempts
-from airflow_amr.model.attempt import Attempt
+from airflow_amr.model.conviction import outcome
 from airflow_amr.model.errors import AmrError
 from airflow_amr.model.job import task_stage
-from airflow_amr.model.trial import outcome
-from airflow_amr.model.verdict import TRUST_WORDS
-from airflow_amr.model.wording import NO_ALARM, plural
-from airflow_amr.slice.dispatch import printable
-from airflow_amr.slice.loop import Progress
-from airflow_amr.slice.report import Report
-from airflow_amr.slice.slice import Slice
+from airflow_amr.model.plan import Attempt
+from airflow_amr.model.wording import NO_ALARM, plural, printable
+from airflow_amr.slice import Slice
 
 _LISTED_ATTEMPTS, _LISTED_ROWS = 12, 3
 _HEARD = (
     "airflow_amr.cli.run",
     "airflow_amr.engines",
     "airflow_amr.ledger",
-    "airflow_amr.slice.publication",
-    "airflow_amr.slice.submission",
-    "airflow_amr.slice.auditing.manager",
-    "airflow_amr.slice.blame.capacity",
-    "airflow_amr.slice.head",
-    "airflow_amr.slice.trial",
+    "airflow_amr.driver.submit",
+    "airflow_amr.driver.loop.publishing",
+    "airflow_amr.driver.auditors.sizing",
+    "airflow_amr.driver.blame.capacity",
+    "airflow_amr.driver.trial",
 )
 
 
@@ -151,30 +148,13 @@ def _describe(report: Report) -> Iterator[str]:
     if report.drill_went_unnoticed:
         yield NO_ALARM
     yield from report.trial_findings
-    if report.convicted:
-        yield f"Convicted{' in a drill' if plan.job.drill else ' and quarantined'}: {', '.join(report.convicted)}."
-        if not plan.job.drill:
-            yield "`amr workers` lists the published datasets that hold their work."
-    if report.suspects:
-        yield f"Suspected, with evidence that is unproven: {', '.join(report.suspects)}."
+    yield from report.blame
     yield from (f"Evidence: {path}" for path in report.evidence)
     if not report.dataset:
         yield "Nothing was published."
         return
     yield f"Published {plural(report.dataset.rows, 'line')} to {plan.output}{'' if policy else ', unaudited'}."
-    if policy:
-        findings = [
-            stage
-            for each in report.attempts
-            if each.verdict and each.state == "passed"
-            for stage in each.verdict.stages
-        ]
-        methods = {finding.method for finding in findings}
-        weakest = {(f.stage, f.method, f.unordered): f for f in findings if f.method != "whole" or f.unordered}
-        yield from (f"{finding.stage}: {finding.promise(policy)}." for finding in weakest.values())
-        if methods == {"whole"}:
-            yield "Every task was replayed whole."
-        yield f"The audit {TRUST_WORDS[plan.trust]}."
+    yield from report.what_was_checked
 
 
 def _differing_rows(amr: Slice, report: Report) -> Iterator[str]:
@@ -184,7 +164,7 @@ def _differing_rows(amr: Slice, report: Report) -> Iterator[str]:
             with amr.ledger.reading() as db:
                 differences = attempts.differences(db, report.record.plan.job.id, attempt)
             if differences:
-                yield f"Lines that differ between two replays of {attempt.task}:"
+                yield f"Lines that differed between the auditor's two runs of {attempt.task}:"
                 first, second = ([pair[side] for pair in differences.altered] for side in (0, 1))
                 for label, rows in (
                     ("first ", (*first, *differences.dropped)),

@@ -1,4 +1,4 @@
-"""amr trace: from output lines to the records that made them, or from records to the lines that they fed."""
+"""amr trace and amr lineage: where data came from and where it went, by the line or by the job."""
 
 import json
 import logging
@@ -6,19 +6,23 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.wording import plural
-from airflow_amr.slice.outages import storage_outages
+from airflow_amr.slice import Settings, Slice
+from airflow_amr.storage.filesystems import storage_outages
 
 if TYPE_CHECKING:
-    from airflow_amr.tracing import Context, Record, Trace
+    from airflow_amr.history.lineage import Step
+    from airflow_amr.provenance.answer import Context, Record, Trace
+
 
 _TERMINAL_LIMIT = 100
 _UNLIMITED_SECONDS = 7 * 86400
@@ -150,3 +154,62 @@ def _summarise(answer: "Trace", cut: str) -> None:
             lines.append(f"Context, the side files of {name}: {', '.join(side_files)}")
     lines += [*answer.assumptions, *(note.message for note in answer.notes)]
     print("\n".join(line.translate(_CONTROLS) for line in lines), file=sys.stderr)
+
+
+_LISTED_INPUTS = 10
+
+
+def lineage(
+    subject: Annotated[str, Argument(metavar="DAG_ID|OUTPUT", help="A DAG's id, or a published output folder.")],
+    run_id: Annotated[str | None, Argument(help="By default, the DAG's latest run that submitted a job.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show the jobs of a DAG run, or all those behind an output, with what each read and wrote."""
+    from airflow_amr.driver.recovery import catch_up
+    from airflow_amr.model.wording import printable
+
+    with Slice(Settings.from_environment(), existing=True) as amr:
+        catch_up(amr)
+        steps = _find_jobs(amr, subject, run_id)
+    if as_json:
+        print(msgspec.json.encode({"jobs": steps}).decode())
+    else:
+        print("\n\n".join("\n".join(map(printable, _describe_job(step))) for step in steps))
+
+
+def _find_jobs(amr: Slice, subject: str, run_id: str | None) -> list["Step"]:
+    from airflow_amr.history.lineage import behind, latest_run, of_run
+    from airflow_amr.ledger import datasets
+    from airflow_amr.storage.datasets import find_dataset
+    from airflow_amr.storage.filesystems import real_url
+
+    with amr.ledger.reading() as db:
+        if latest := latest_run(db, subject):
+            if steps := of_run(db, subject, run_id or latest):
+                return steps
+            raise UsageError(f"No job was submitted in run {run_id} of {subject}. Its latest run is {latest}.")
+        url = real_url(amr.locate_typed(subject))
+        with storage_outages():
+            found = find_dataset(amr.storage, url)  # it may have been moved or copied there
+        dataset = datasets.get(db, found.digest) if found else datasets.current_at(db, url)
+        if dataset and not run_id:
+            return behind(db, dataset)
+    raise UsageError(f"This slice has no DAG and no published output named {subject}. Check the name, and AMR_HOME.")
+
+
+def _describe_job(step: "Step") -> Iterator[str]:
+    owner = f", task {step.dag_id}.{step.task_id} of {step.run_id}" if step.dag_id else ""
+    yield f"{step.name}: {step.state} (job {step.job}{owner})"
+    for verb, sources in (("read ", step.inputs), ("given", step.side_files)):
+        for source in sources[:_LISTED_INPUTS]:
+            origin = f" (dataset {source.dataset[:12]}{', since replaced' * source.replaced})" if source.dataset else ""
+            yield f"  {verb}  {source.url}{origin}"
+        if (more := len(sources) - _LISTED_INPUTS) > 0:
+            yield f"  {verb}  {more:,} more, which --json lists"
+    if made := step.dataset:
+        level = made.accountability
+        audit = "unaudited" if level is None else f"accountability {level}" if level else "scanned only"
+        facts = f"dataset {made.digest[:12]}, {made.rows:,} rows, {audit}{', since replaced' * bool(made.replaced)}"
+        yield f"  wrote  {step.output} ({facts})"
+    else:
+        yield f"  has published nothing at {step.output}"

@@ -10,18 +10,16 @@ import typer
 from typer import Option
 
 from airflow_amr.cli.key import keys_of, read_public_keys
+from airflow_amr.evidence import BASIS_WORDS
+from airflow_amr.model.conviction import trial_words
 from airflow_amr.model.errors import AuditError, MalformedError, UsageError
-from airflow_amr.model.evidence import BASIS_WORDS
-from airflow_amr.model.trial import trial_words
 from airflow_amr.model.value import ROLES
-from airflow_amr.model.verdict import TRUST_WORDS, Differences
-from airflow_amr.slice.outages import storage_outages
-from airflow_amr.slice.settings import Settings
-from airflow_amr.slice.slice import Slice
-from airflow_amr.storage.filesystems import LOCAL, Storage
+from airflow_amr.model.verdict import TRUST_WORDS, Differences, weakest_promises
+from airflow_amr.slice import Settings, Slice
+from airflow_amr.storage.filesystems import LOCAL, Storage, storage_outages
 
 if TYPE_CHECKING:
-    from airflow_amr.storage.signing import PublicKey
+    from airflow_amr.support.signing import PublicKey
 
 _LISTED_ROWS = 5
 
@@ -43,7 +41,7 @@ def verify(
     ledger: Annotated[bool, Option("--ledger", help="Check the slice's ledger instead.")] = False,
 ) -> None:
     """Check digests and signatures. Exits with 0 if all holds, 1 if anything does not, and 2 for bad usage."""
-    from airflow_amr.slice.dispatch import printable
+    from airflow_amr.model.wording import printable
 
     if (target is None) != ledger or (ledger and replay):
         raise UsageError("Give an output folder, an evidence file (with --replay, if you like), or --ledger alone.")
@@ -70,14 +68,14 @@ def _credentials(names: list[str], replay: bool) -> Replay:
 
 
 def _in_slice(target: str | None, given: list["PublicKey"], replay: Replay) -> Iterator[str]:
-    from airflow_amr.slice.swap import catch_up
-    from airflow_amr.slice.verification import check_ledger
+    from airflow_amr.driver.recovery import catch_up
+    from airflow_amr.publish.verification import check_ledger
 
     with Slice(Settings.from_environment(), existing=True) as amr:
         keys = given or (keys_of(amr) if amr.has_ledger else [])
         if not keys and (target or not any(amr.home.glob("heads/*.json"))):
             raise UsageError(
-                f"The slice in {amr.home} has signed nothing. Set AMR_HOME to the one that ran the job, "
+                f"Nothing has been signed in {amr}. Set AMR_HOME to the folder that the job used, "
                 "or give --key a file with what `amr key` prints there."
             )
         catch_up(amr)
@@ -93,7 +91,7 @@ def _in_slice(target: str | None, given: list["PublicKey"], replay: Replay) -> I
 def _check_target(target: str, keys: list["PublicKey"], replay: Replay, amr: Slice | None) -> Iterator[str]:
     from airflow_amr.storage import filesystems
 
-    url = amr.locate(target, amr.working_folder) if amr else filesystems.resolve(target, str(Path.cwd()))
+    url = amr.locate_typed(target) if amr else filesystems.resolve(target, str(Path.cwd()))
     storage = amr.storage if amr else LOCAL
     filesystem, path = storage.locate(url)
     if filesystem.isfile(path):
@@ -109,7 +107,7 @@ def _check_target(target: str, keys: list["PublicKey"], replay: Replay, amr: Sli
 
 
 def _check_output(storage: Storage, url: str, keys: list["PublicKey"], amr: Slice | None) -> Iterator[str]:
-    from airflow_amr.slice.verification import check_in_ledger, check_output
+    from airflow_amr.publish.verification import check_in_ledger, check_output
 
     checked = check_output(storage, url, keys)
     manifest, policy = checked.manifest, checked.manifest.policy
@@ -118,11 +116,10 @@ def _check_output(storage: Storage, url: str, keys: list["PublicKey"], amr: Slic
     if manifest.job.drill:
         yield str(manifest.job.drill)
     if not policy:
-        yield "It is unaudited: nothing rules out a wrong computation."
+        yield "It is unaudited: nothing has checked that it is right."
     else:
-        findings = (stage for attempt in manifest.attempts for stage in attempt.stages)
-        yield from dict.fromkeys(f"{finding.stage}: {finding.promise(policy)}." for finding in findings)
-        yield f"The audit {TRUST_WORDS[manifest.trust]}."
+        yield from weakest_promises((stage for attempt in manifest.attempts for stage in attempt.stages), policy)
+        yield TRUST_WORDS[manifest.trust]
     if not checked.provenance_checked:
         yield f"Its provenance was not checked: {manifest.provenance} is not there."
     if amr and check_in_ledger(amr, checked):
@@ -130,7 +127,7 @@ def _check_output(storage: Storage, url: str, keys: list["PublicKey"], amr: Slic
 
 
 def _check_evidence(storage: Storage, url: str, keys: list["PublicKey"], replay: Replay) -> Iterator[str]:
-    from airflow_amr.audit.evidence import CheckedEvidence
+    from airflow_amr.evidence import CheckedEvidence
     from airflow_amr.replay.confine import why_not
 
     replays = replay is not None
@@ -151,7 +148,7 @@ def _check_evidence(storage: Storage, url: str, keys: list["PublicKey"], replay:
         "malformed": f"{verdict.worker} was convicted, since it vouched for a malformed file.",
         "witness": f"{verdict.worker} was convicted without a trial, as another worker gave the auditor's output.",
     }[index.proof]
-    yield f"It rests on {BASIS_WORDS[index.rests_on]}."
+    yield BASIS_WORDS[index.rests_on]
     program = ROLES[evidence.finding.stage]
     yield "A replay here gave the auditor's output too." if replays else f"The {program} was not run; --replay runs it."
     if index.differences:

@@ -11,8 +11,7 @@ import typer
 from typer import Option
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.slice.settings import Settings
-from airflow_amr.slice.slice import Slice
+from airflow_amr.slice import Settings, Slice
 
 workers = typer.Typer(invoke_without_command=True)
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -46,7 +45,7 @@ def quarantine(
     as_json: AsJson = False,
 ) -> None:
     """Give a worker no more tasks until it is released. This is recorded with who and why."""
-    from airflow_amr.slice import standing
+    from airflow_amr.history import standing
 
     who = getpass.getuser() if by is None else by
     with Slice(Settings.from_environment(), existing=True) as amr:
@@ -62,7 +61,7 @@ def release(
     as_json: AsJson = False,
 ) -> None:
     """Trust a quarantined or suspect worker again. The release is recorded with who and why."""
-    from airflow_amr.slice import standing
+    from airflow_amr.history import standing
 
     who = getpass.getuser() if by is None else by
     with Slice(Settings.from_environment(), existing=True) as amr:
@@ -71,14 +70,14 @@ def release(
 
 
 def _print(for_programs: object, for_people: Iterator[str]) -> None:
-    from airflow_amr.slice.dispatch import printable
+    from airflow_amr.model.wording import printable
 
     print("\n".join(map(printable, for_people)) if for_programs is None else json.dumps(for_programs))
 
 
 def _gather(amr: Slice, name: str | None) -> list[dict[str, Any]]:
-    from airflow_amr.slice import standing
-    from airflow_amr.slice.swap import catch_up
+    from airflow_amr.driver.recovery import catch_up
+    from airflow_amr.history import standing
 
     catch_up(amr)
     found = []

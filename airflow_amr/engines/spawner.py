@@ -20,10 +20,10 @@ from queue import SimpleQueue
 
 import msgspec
 
-from airflow_amr.engines.processes import Reply, Request
+from airflow_amr.engines.pool import Reply, Request
 from airflow_amr.model.errors import AmrError, InternalError, OutageError, UsageError
-from airflow_amr.runtime.memory import reuse_freed_memory
 from airflow_amr.storage.filesystems import Storage, naming_full_disk
+from airflow_amr.support.memory import reuse_freed_memory
 
 
 def serve(control: socket.socket, scratch: Path) -> None:
@@ -93,7 +93,8 @@ def _answer(request: Request, storage: Storage, scratch: Path) -> Reply:
         with naming_full_disk(str(scratch)):
             reply = Reply(msgspec.Raw(msgspec.json.encode(function(argument, storage, scratch))))
     except AmrError as error:
-        reply = Reply(error=type(error).__name__, message=str(error))
+        kind = next(each for each in type(error).__mro__ if each.__module__ == AmrError.__module__)
+        reply = Reply(error=kind.__name__, message=str(error))
     except PermissionError as error:
         reply = Reply(error=UsageError.__name__, message=str(UsageError.of_denial(error)))
     except (OSError, MemoryError) as error:

@@ -1,13 +1,21 @@
-"""The hash chain of sealed statements. Changing, moving or removing an entry changes all later hashes."""
+"""The hash chain of sealed statements. Changing, moving or removing an entry changes all later hashes.
 
-from collections.abc import Iterator
+Its signed head is kept in the slice's home, where the database's users cannot reach it.
+"""
+
+import fcntl
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
+from airflow_amr.ledger.database import Ledger
 from airflow_amr.ledger.tables import chain
 from airflow_amr.model.errors import MalformedError
-from airflow_amr.model.value import digest_of
+from airflow_amr.model.value import Value, digest_of
+from airflow_amr.support.signing import PublicKey, SigningKey, seal, unseal
 
 _PAGE_ENTRIES = 500
 
@@ -44,3 +52,41 @@ def checked_entries(db: Connection) -> Iterator[tuple[int, bytes]]:
             if (row.position, row.hash) != (length, last_hash):
                 raise MalformedError(f"entry {length:,} of its chain has been changed or removed")
             yield length, row.envelope
+
+
+class Head(Value):
+    """Kept outside the database, so that cutting the end off the chain shows."""
+
+    ledger: str
+    length: int
+    hash: str
+
+
+log = logging.getLogger(__name__)
+
+
+def head_file(ledger: Ledger, home: Path) -> Path:
+    return home / "heads" / f"{ledger.id}.json"
+
+
+def read_head(path: Path, keys: Sequence[PublicKey] | None) -> Head | None:
+    return unseal(path.read_bytes(), Head, keys) if path.exists() else None
+
+
+def record_head(ledger: Ledger, home: Path, key: SigningKey) -> None:
+    """A head that the chain no longer reaches is the proof of that, so it is never replaced."""
+    path = head_file(ledger, home)
+    path.parent.mkdir(exist_ok=True)
+    with (path.parent / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # an older head must not overwrite a newer one
+        try:
+            earlier = read_head(path, None)
+        except MalformedError:
+            earlier = None
+        with ledger.reading() as db:
+            if earlier and not reaches(db, earlier.length, earlier.hash):
+                log.error("The ledger has lost or changed entries that it once had. Run `amr verify --ledger`.")
+                return
+            latest = Head(ledger.id, *head(db))
+        path.with_suffix(".new").write_bytes(seal(latest, {"chain": latest.hash}, key))
+        path.with_suffix(".new").replace(path)

@@ -7,8 +7,8 @@ import sqlalchemy as sa
 from msgspec.structs import asdict
 from sqlalchemy import Connection
 
-from airflow_amr.ledger import chain, jobs
-from airflow_amr.ledger.tables import datasets, job_inputs
+from airflow_amr.ledger import chain
+from airflow_amr.ledger.tables import attempts, datasets, job_inputs
 from airflow_amr.model.value import Value
 from airflow_amr.storage.datasets import Dataset
 
@@ -45,16 +45,12 @@ def record_of(dataset: Dataset) -> DatasetRecord:
     )
 
 
-def record_published(db: Connection, dataset: Dataset) -> None:
-    """It does nothing the second time: the publisher and whoever recovers after it may both get here."""
-    if get(db, dataset.digest):
-        return
+def add(db: Connection, dataset: Dataset) -> None:
     record = record_of(dataset)
     current = (datasets.c.output == record.output) & datasets.c.replaced.is_(None)
     db.execute(datasets.update().where(current).values(replaced=record.published, metadata_folder=""))
     db.execute(datasets.insert(), asdict(record))
     chain.append(db, dataset.sealed)
-    jobs.set_state(db, record.job_id, "published")
 
 
 def where(db: Connection, *conditions: sa.ColumnElement[bool]) -> list[DatasetRecord]:
@@ -90,3 +86,24 @@ def made_from_file(db: Connection, urls: Collection[str]) -> list[DatasetRecord]
 
 def move_metadata(db: Connection, digest: str, folder: str) -> None:
     db.execute(datasets.update().where(datasets.c.digest == digest).values(metadata_folder=folder))
+
+
+class Affected(Value):
+    dataset: DatasetRecord
+    direct: bool
+    """The worker did some of its tasks. Otherwise it was derived from such a dataset."""
+
+
+def affected_by(db: Connection, worker: str) -> list[Affected]:
+    """The datasets that hold the worker's accepted work, then those derived from them, however indirectly."""
+    accepting = sa.select(attempts.c.job_id).where(
+        attempts.c.worker == worker, attempts.c.state.in_(("passed", "unaudited"))
+    )
+    reached, made = accepting.cte(recursive=True), datasets.alias()
+    reading = reached.join(made, made.c.job_id == reached.c.job_id).join(
+        job_inputs, job_inputs.c.dataset == made.c.digest
+    )
+    reached = reached.union(sa.select(job_inputs.c.job_id).select_from(reading))
+    direct = datasets.c.job_id.in_(accepting)
+    derived = where(db, datasets.c.job_id.in_(sa.select(reached.c.job_id)), ~direct)
+    return [Affected(each, True) for each in where(db, direct)] + [Affected(each, False) for each in derived]

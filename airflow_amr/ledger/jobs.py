@@ -1,17 +1,18 @@
-"""Jobs and their waves."""
+"""Jobs, their waves, and what the outside world has been told about them."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from airflow_amr.ledger.tables import attempts, job_inputs, jobs, waves
+from airflow_amr.ledger.tables import attempts, job_inputs, jobs, notices, waves
 from airflow_amr.model.errors import UsageError
+from airflow_amr.model.job import attempt_name
 from airflow_amr.model.manifest import Owner
-from airflow_amr.model.plan import HOLDS_LEASE, JobRecord, JobState, Plan, WaveRecord
+from airflow_amr.model.plan import UNFINISHED, JobRecord, JobState, Plan, WaveRecord
 from airflow_amr.model.verdict import Policy
 
 
@@ -77,19 +78,19 @@ def _records(db: Connection, *conditions: sa.ColumnElement[bool]) -> list[JobRec
 def get(db: Connection, job_id: str) -> JobRecord:
     if found := _records(db, jobs.c.id == job_id):
         return found[0]
-    raise UsageError(f"This slice's ledger has no job {job_id}. Check that it is the slice that ran the job.")
+    raise UsageError(f"The ledger has no job {job_id}. Check that AMR_HOME, or amr_conn_id, is the one that ran it.")
 
 
 def leasing(db: Connection, output: str) -> list[JobRecord]:
     """The unfinished jobs that write to `output`, or to a folder above or below it."""
     above = [output[:end] for end in range(len(output)) if output[end] == "/"]
     below = sa.func.substr(jobs.c.output, 1, len(output) + 1) == output + "/"
-    return _records(db, jobs.c.state.in_(HOLDS_LEASE), jobs.c.output.in_([*above, output]) | below)
+    return _records(db, jobs.c.state.in_(UNFINISHED), jobs.c.output.in_([*above, output]) | below)
 
 
 def lease_holders(db: Connection, output: str) -> dict[str, str]:
     """The holder of each unfinished job that writes to `output` itself."""
-    unfinished = sa.select(jobs.c.id, jobs.c.holder).where(jobs.c.state.in_(HOLDS_LEASE), jobs.c.output == output)
+    unfinished = sa.select(jobs.c.id, jobs.c.holder).where(jobs.c.state.in_(UNFINISHED), jobs.c.output == output)
     return {row.id: row.holder for row in db.execute(unfinished)}
 
 
@@ -109,11 +110,10 @@ def journalled_outputs(db: Connection) -> list[str]:
 def unfinished_for(db: Connection, owner: Owner) -> list[JobRecord]:
     """Those of one task instance."""
     same = [jobs.c[name] == getattr(owner, name) for name in ("dag_id", "run_id", "task_id", "map_index")]
-    return _records(db, jobs.c.state.in_(HOLDS_LEASE), *same)
+    return _records(db, jobs.c.state.in_(UNFINISHED), *same)
 
 
-def standing(db: Connection, job_id: str) -> tuple[JobState, str]:
-    """The job's state and holder."""
+def state_and_holder(db: Connection, job_id: str) -> tuple[JobState, str]:
     state, holder = db.execute(sa.select(jobs.c.state, jobs.c.holder).where(jobs.c.id == job_id)).one()
     return state, holder
 
@@ -124,8 +124,17 @@ def update(db: Connection, job_id: str, **values: Any) -> None:
     db.execute(jobs.update().where(jobs.c.id == job_id).values(values))
 
 
-def set_state(db: Connection, job_id: str, state: JobState, message: str = "") -> None:
+def set_state(db: Connection, job_id: str, state: JobState, message: str) -> None:
+    """Only driver/states.py calls this."""
     update(db, job_id, state=state, message=message, finished=None if state in ("running", "staged") else time.time())
+    if state not in UNFINISHED:
+        listed = (attempts.c.job_id == job_id, attempts.c.partitions.is_not(None))
+        db.execute(attempts.update().where(*listed).values(partitions=None))
+
+
+def outputs_ending_in(db: Connection, name: str) -> list[str]:
+    ends_so = jobs.c.output.endswith(f"/{name}", autoescape=True)
+    return list(db.scalars(sa.select(jobs.c.output).where(ends_so).distinct()))
 
 
 def add_wave(db: Connection, job_id: str, wave: WaveRecord) -> None:
@@ -139,8 +148,28 @@ def waves_of(db: Connection, job_id: str) -> dict[str, WaveRecord]:
     }
 
 
+def live_wave_ids(db: Connection, job_id: str) -> set[str]:
+    return set(db.scalars(sa.select(waves.c.id).where(waves.c.job_id == job_id, waves.c.live)))
+
+
 def close_wave(db: Connection, job_id: str, wave_id: str) -> None:
     """Attempts of the wave that have not ended never will."""
     db.execute(waves.update().where(waves.c.id == wave_id).values(live=False))
     unended = (attempts.c.job_id == job_id, attempts.c.wave_id == wave_id, attempts.c.state == "running")
     db.execute(attempts.update().where(*unended).values(state="abandoned"))
+
+
+def told(db: Connection, job_id: str) -> set[str]:
+    """What notifiers and metrics have heard of the job, so that a retry does not tell them again."""
+    return set(db.execute(sa.select(notices.c.subject).where(notices.c.job_id == job_id)).scalars())
+
+
+def add_notices(db: Connection, job_id: str, subjects: Iterable[str]) -> None:
+    if rows := [{"job_id": job_id, "subject": subject} for subject in set(subjects) - told(db, job_id)]:
+        db.execute(notices.insert(), rows)
+
+
+def audit_seconds(db: Connection, job_id: str) -> dict[str, float]:
+    """By attempt."""
+    costs = sa.select(attempts.c.task, attempts.c.number, attempts.c.audit_seconds).where(attempts.c.job_id == job_id)
+    return {attempt_name(task, number): seconds for task, number, seconds in db.execute(costs)}

@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 
 from airflow_amr.ledger.tables import keys
 from airflow_amr.model.errors import UsageError
-from airflow_amr.storage.signing import PublicKey
+from airflow_amr.support.signing import PublicKey
 
 AUDITORS = ""
 """The holder of the slice's own keys. No worker has this name."""
@@ -23,11 +23,11 @@ def is_enrolled(db: Connection, holder: str, key: PublicKey) -> bool:
     known = [each.id for each in held_by(db, holder)]
     if holder == AUDITORS and known and key.id != known[-1]:
         raise UsageError(
-            "This signing key has been retired. Give the slice the key that replaced it."
+            "This signing key has been replaced by `amr key rotate`. Use the key that replaced it."
             if key.id in known
-            else "This ledger belongs to a slice with another signing key, and slices share no ledger. Give this slice "
-            "a database of its own. If it is the same slice, give every machine the same signing_key; if that key is "
-            "lost or is to be replaced, run `amr key rotate`."
+            else "This ledger is already used with another signing key. If these machines are meant to share it, give "
+            "them all the same key (AMR_SIGNING_KEY, or the connection's private_key). If not, give each a database of "
+            "its own. If the old key is lost or is to be replaced, run `amr key rotate`."
         )
     return key.id in known
 

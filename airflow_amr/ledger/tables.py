@@ -16,7 +16,7 @@ from sqlalchemy import (
     true,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 VERSION_TABLE = "amr_version"
 
 metadata = MetaData()
@@ -101,6 +101,7 @@ attempts = Table(
     Column("differences", LargeBinary),
     Column("stderr", Text, nullable=False, default=""),
     Column("counters", LargeBinary),
+    Column("partitions", LargeBinary, comment="A map's list of segments, kept only until its job has ended."),
     Column("methods", Text, nullable=False, default="", comment="How each stage was audited, as in map:sample."),
     Index(  # all that the pages add up, so that they never read the rows
         "ix_amr_attempts_tally",

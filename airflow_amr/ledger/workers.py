@@ -7,8 +7,8 @@ from typing import Any, Literal
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from airflow_amr.ledger.tables import attempts, datasets, job_inputs, jobs, worker_events, workers
-from airflow_amr.model.attempt import Blame
+from airflow_amr.ledger.tables import attempts, jobs, worker_events, workers
+from airflow_amr.model.plan import Blame
 from airflow_amr.model.value import Value
 
 Standing = Literal["trusted", "suspect", "quarantined"]
@@ -41,6 +41,10 @@ def standings(db: Connection) -> dict[str, Standing]:
 
 def quarantined(db: Connection) -> frozenset[str]:
     return frozenset(name for name, standing in standings(db).items() if standing == "quarantined")
+
+
+def untrusted(db: Connection) -> dict[str, Standing]:
+    return {name: standing for name, standing in standings(db).items() if standing != "trusted"}
 
 
 def set_standing(db: Connection, worker: str, standing: Standing, actor: str, reason: str, job_id: str = "") -> None:
@@ -80,7 +84,7 @@ def whole_passes(db: Connection, worker: str) -> int:
 def trust_if_proven(db: Connection, worker: str, job_id: str) -> bool:
     """Whether a suspect has just returned to trusted."""
     if proven := standings(db).get(worker) == "suspect" and whole_passes(db, worker) >= PASSES_TO_BE_TRUSTED:
-        reason = f"{PASSES_TO_BE_TRUSTED} of its tasks have since been replayed whole, and all passed."
+        reason = f"{PASSES_TO_BE_TRUSTED} of its tasks have since been checked in full, and all were right."
         set_standing(db, worker, "trusted", AUDITOR, reason, job_id)
     return proven
 
@@ -110,23 +114,3 @@ def evidence(db: Connection, worker: str) -> list[str]:
 
 def _real_attempts(*columns: sa.ColumnElement[Any]) -> Any:
     return sa.select(*columns).select_from(attempts.join(jobs, jobs.c.id == attempts.c.job_id)).where(~jobs.c.drill)
-
-
-def _accepting_jobs(worker: str) -> Any:
-    accepted = attempts.c.state.in_(("passed", "unaudited"))
-    return sa.select(attempts.c.job_id).where(attempts.c.worker == worker, accepted)
-
-
-def touched_by(worker: str) -> sa.ColumnElement[bool]:
-    """Picks the datasets of jobs that accepted an attempt of this worker's."""
-    return datasets.c.job_id.in_(_accepting_jobs(worker))
-
-
-def only_derived_from(worker: str) -> sa.ColumnElement[bool]:
-    """Picks the other datasets that were made from those, however indirectly."""
-    reached, made = _accepting_jobs(worker).cte(recursive=True), datasets.alias()
-    readers = reached.join(made, made.c.job_id == reached.c.job_id).join(
-        job_inputs, job_inputs.c.dataset == made.c.digest
-    )
-    reached = reached.union(sa.select(job_inputs.c.job_id).select_from(readers))
-    return datasets.c.job_id.in_(sa.select(reached.c.job_id)) & ~touched_by(worker)

@@ -1,11 +1,6 @@
 """How a slice reaches its Hadoop cluster."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from airflow_amr.model.value import Value
-
-UMASK = "fs.permissions.umask-mode"
 
 
 class ClusterSettings(Value):
@@ -30,10 +25,3 @@ class ClusterSettings(Value):
     """Where a node keeps its signing key, if it has one. `{host}` stands for the node's name."""
     properties: dict[str, str] = {}
     """Hadoop properties for every wave. A job's own win over these."""
-
-    def hdfs_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The options of the `hdfs` file system that follow from these settings, under those that were given."""
-        options: dict[str, Any] = {"config_dir": self.conf_dir, **given} if self.conf_dir else dict(given)
-        if UMASK in self.properties:
-            options["config"] = {UMASK: self.properties[UMASK], **given.get("config", {})}
-        return options

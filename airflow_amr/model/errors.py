@@ -1,6 +1,10 @@
-"""Errors, sorted by what the reader should do about them."""
+"""Errors, sorted by what the reader should do about them. Code tells them apart by type, never by text."""
 
 import traceback
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    pass
 
 
 class AmrError(Exception):
@@ -12,11 +16,15 @@ class UsageError(AmrError):
 
     @classmethod
     def of_denial(cls, error: PermissionError) -> "UsageError":
-        return cls(f"{error}. Give this user access, or choose another path.")
+        return cls(f"Access was denied: {error}. Give this user access to that path, or choose another.")
 
 
 class ProgramError(AmrError):
     """The user's program failed."""
+
+    def __init__(self, message: str, stderr: str = "") -> None:
+        super().__init__(message)
+        self.stderr = stderr
 
 
 class AuditError(AmrError):
@@ -61,3 +69,10 @@ class MalformedError(AmrError):
 def require(holds: object, breach: str) -> None:
     if not holds:
         raise MalformedError(breach)
+
+
+class StoppedError(AmrError):
+    """Someone asked for the job to end."""
+
+    def __init__(self, message: str = "The job was stopped.") -> None:
+        super().__init__(message)

@@ -1,14 +1,91 @@
-"""A submitted job and the orders that its tasks are given."""
+"""A submitted job, the orders that its tasks are given, and the drill that it may carry."""
 
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 from msgspec.structs import replace
 
-from airflow_amr.model.drill import Drill
+from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import Recipe, Variables, Word, placeholder
-from airflow_amr.model.value import Blob, Stage, Value
+from airflow_amr.model.value import ROLES, Blob, Stage, Value
+
+
+class Misbehaviour(NamedTuple):
+    stages: tuple[Stage, ...]
+    """Those in which it can happen. The first is the default."""
+    words: str
+
+
+_ANY = tuple(ROLES)
+MISBEHAVIOURS = {
+    "drop": Misbehaviour(_ANY, "drops lines"),
+    "alter": Misbehaviour(_ANY, "alters values"),
+    "invent": Misbehaviour(_ANY, "invents lines"),
+    "duplicate": Misbehaviour(_ANY, "repeats lines"),
+    "burst": Misbehaviour(_ANY, "drops one run of consecutive lines"),
+    "reorder": Misbehaviour(_ANY, "reorders the values of a key, or the lines of a part file"),
+    "wrong-partition": Misbehaviour(("map", "combine"), "sends lines to the wrong reducer"),
+    "false-spans": Misbehaviour(_ANY, "gives the right output, but lies about which record made which line"),
+    "wide-span": Misbehaviour(
+        _ANY, "alters values, and avoids being sampled by not saying which record made which line"
+    ),
+    "silent-end": Misbehaviour(_ANY, "prints nothing at the end of input"),
+    "stateless": Misbehaviour(_ANY, "restarts the program as it goes, so that it forgets earlier records"),
+    "cheating-combiner": Misbehaviour(("combine",), "alters what the combiner printed"),
+    "ignore-map": Misbehaviour(("reduce",), "leaves out one map's output"),
+    "swap-files": Misbehaviour(_ANY, "swaps its output for another after reporting it"),
+    "forged-receipt": Misbehaviour(_ANY, "alters values, and signs the receipt with a key that is not its own"),
+    "stale-receipt": Misbehaviour(_ANY, "hands in a receipt for an earlier job"),
+    "hostile-file": Misbehaviour(_ANY, "hands in a file that is made to crash its reader"),
+    "hostile-path": Misbehaviour(_ANY, "leaves a link or a folder in place of its output"),
+    "collude": Misbehaviour(_ANY, "alters the same values as every other worker in the drill"),
+    "flip-bit": Misbehaviour(_ANY, "flips one bit of one value"),
+}
+
+
+class Drill(Value):
+    """A request that chosen workers misbehave, so that ops can watch their alarms fire."""
+
+    workers: tuple[str, ...]
+    misbehaviour: str = "alter"
+    rate: float = 0.01
+    """The share of rows that are tampered with. It is always at least one row."""
+    stage: Stage | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.workers, str) or not self.workers:
+            raise UsageError('A drill needs a list of the workers that are to misbehave, such as ["local-0"].')
+        if self.misbehaviour not in MISBEHAVIOURS:
+            raise UsageError(f"There is no drill named {self.misbehaviour!r}. Use one of {', '.join(MISBEHAVIOURS)}.")
+        if not 0 < self.rate <= 1:
+            raise UsageError(
+                f"The drill's rate is {self.rate}. It is the share of lines to tamper with, so give a number above 0 "
+                "and at most 1."
+            )
+        if self.target not in (stages := MISBEHAVIOURS[self.misbehaviour].stages):
+            raise UsageError(f"The drill {self.misbehaviour} needs the stage {' or '.join(stages)}, not {self.stage}.")
+
+    def __str__(self) -> str:
+        words = MISBEHAVIOURS[self.misbehaviour].words
+        return f"This is a drill: in the {self.target} stage, {' or '.join(self.workers)} {words}, on purpose."
+
+    @property
+    def target(self) -> Stage:
+        return self.stage or MISBEHAVIOURS[self.misbehaviour].stages[0]
+
+    def check(self, recipe: Recipe, is_replayed: bool) -> None:
+        """Refuse a drill that could not happen in this job, or whose tampering could be published."""
+        if self.target not in recipe.stages:
+            raise UsageError(f"The drill is for the {self.target} stage, which this job lacks. Choose another stage.")
+        if self.misbehaviour == "wrong-partition" and recipe.reducers < 2:
+            raise UsageError("The drill wrong-partition needs a job with at least two reducers.")
+        if not is_replayed:
+            raise UsageError(
+                f"A drill tampers with the job's real output. The {self.target} stage is not being checked, so the "
+                "false lines would be published. Turn the audit and its replays on, or leave the drill out."
+            )
+
 
 SHORTEST_MASKED = 5  # masking shorter text would spoil a log, and show where that text stood
 
@@ -102,6 +179,10 @@ class Order(Value):
     @property
     def stages(self) -> tuple[Stage, ...]:
         return self.job.recipe.map_stages if self.split else ("reduce",)
+
+    @property
+    def input_bytes(self) -> int:
+        return self.split.length if self.split else sum(segment.blob.size for segment in self.segments)
 
     @property
     def folder(self) -> str:

@@ -1,10 +1,10 @@
 """The signed description of a published output."""
 
-from airflow_amr.model.drill import Drill
-from airflow_amr.model.job import Job, Split
+from airflow_amr.model.job import Drill, Job, Split
 from airflow_amr.model.recipe import Format
 from airflow_amr.model.value import Blob, Value
 from airflow_amr.model.verdict import Policy, StageFinding, Trust
+from airflow_amr.model.wording import for_operator
 
 METADATA_FOLDER = "_amr"
 MANIFEST_NAME = "manifest.json"
@@ -37,6 +37,10 @@ class Owner(Value):
     def claim(self) -> tuple[str, str, int, str]:
         """Owners with equal claims may replace each other's output."""
         return self.dag_id, self.task_id, self.map_index, self.logical_date or self.run_id
+
+    def advise(self, message: str) -> str:
+        """The message, with its advice as this owner would type it."""
+        return for_operator(message) if self.dag_id else message
 
     def __str__(self) -> str:
         if not self.dag_id:
@@ -105,7 +109,7 @@ class SideInput(Value):
 class Manifest(Value):
     job: JobSummary
     name: str
-    """The task's id, or the output folder's name."""
+    """The task's id, or the end of the output's path."""
     owner: Owner
     output: str
     published: str

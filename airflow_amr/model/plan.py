@@ -1,21 +1,16 @@
-"""A job as the trusted side knows it. Workers see only `Plan.job`."""
+"""A job, its waves and its attempts, as the ledger knows them. Workers see only `Plan.job`."""
 
 from typing import Literal
 
-from airflow_amr.model.job import Job, Split, task_name
+from airflow_amr.model.job import Job, Split, attempt_name, task_name
 from airflow_amr.model.manifest import Owner, SideInput
+from airflow_amr.model.receipt import Counters, Receipt
 from airflow_amr.model.value import Value
-from airflow_amr.model.verdict import Policy, Trust
+from airflow_amr.model.verdict import Policy, Trust, Verdict
 
-JobState = Literal[
-    "running",
-    "staged",  # every task has ended, and the audit has not
-    "published",
-    "blocked",  # the audit did not pass; it can be resumed
-    "failed",
-    "superseded",  # a later job has taken its output
-]
-HOLDS_LEASE: tuple[JobState, ...] = ("running", "staged", "blocked")
+JobState = Literal["running", "staged", "blocked", "published", "failed", "superseded"]
+"""driver/states.py says what each means, and what moves a job between them."""
+UNFINISHED: tuple[JobState, ...] = ("running", "staged", "blocked")
 
 
 class Plan(Value):
@@ -66,3 +61,45 @@ class WaveRecord(Value):
     """The one worker that must run it."""
     trial: str = ""
     """The attempt that it runs again, if it is a run of that attempt's trial."""
+
+
+AttemptState = Literal[
+    "running",
+    "unaudited",
+    "passed",
+    "wrong",
+    "damaged",
+    "unverifiable",
+    "failed",  # its receipt reports a failure
+    "lost",  # it left no receipt
+    "abandoned",  # its wave was stopped, through no fault of the attempt's
+]
+Blame = Literal["", "suspect", "convicted"]
+
+
+class Attempt(Value):
+    task: str
+    number: int
+    wave: str
+    state: AttemptState = "running"
+    input: str = ""
+    """For a reduce, the digest of the segments that it was given."""
+    worker: str = ""
+    receipt_digest: str = ""
+    receipt: Receipt | None = None
+    verdict: Verdict | None = None
+    reason: str = ""
+    seconds: float = 0
+    blame: Blame = ""
+    evidence: str = ""
+    stderr: str = ""
+    counters: Counters = {}
+
+    @property
+    def failure_kind(self) -> str | None:
+        failure = self.receipt.failure if self.state == "failed" and self.receipt else None
+        return failure.kind if failure else None
+
+    @property
+    def name(self) -> str:
+        return attempt_name(self.task, self.number)

@@ -3,7 +3,7 @@
 from itertools import accumulate
 from typing import Literal
 
-from airflow_amr.model.job import Segment
+from airflow_amr.model.job import Job, Segment
 from airflow_amr.model.value import Blob, Count, Digest, Stage, Value, value_digest
 
 MAX_RECEIPT_BYTES = 16 << 20
@@ -13,16 +13,46 @@ Reading = Literal["late", "eager"]
 """Whether a group's output is printed on seeing the next group's first line, or before reading it."""
 
 
+class PartitionList(Value):
+    """Stands for the segments of an output that has several, so that a receipt stays small however many there are.
+
+    The segments' blobs are in a JSON file beside the output. Its digest is the output's name.
+    """
+
+    digest: Digest
+    output_size: Count
+
+    @property
+    def name(self) -> str:
+        return f"{self.digest}.partitions"
+
+
 class StageReceipt(Value):
     stage: Stage
     read: Digest
     """Of the records that a map read, or of the digests of the segments that a combiner or reducer read."""
     units: Count
     rows: Count
-    output: tuple[Blob, ...]
-    """The segments that tile the output file: one for each partition, or one for a part file."""
+    output: tuple[Blob, ...] = ()
+    """The segments that make up the output file: one for each partition, or one for a part file."""
     spans: dict[Reading, Blob] = {}
-    """For each reading, the file that storage/spans.py describes. Empty for one wide span."""
+    """For each reading, the file that runtime/program/spans.py describes. Empty for one wide span."""
+    partition_list: PartitionList | None = None
+    """In place of `output`, from version 3 on."""
+
+    @property
+    def output_name(self) -> str:
+        """Equal for equal outputs."""
+        return self.partition_list.digest if self.partition_list else file_name(self.output)
+
+    def fits(self, job: Job) -> bool:
+        """Whether it has a segment for each that the stage makes, or a list in their place."""
+        count = job.segments_made(self.stage)
+        return count > 1 and not self.output if self.partition_list else len(self.output) == count > 0
+
+    @property
+    def output_size(self) -> int:
+        return self.partition_list.output_size if self.partition_list else sum(blob.size for blob in self.output)
 
 
 class Result(Value):
@@ -30,6 +60,7 @@ class Result(Value):
 
     folder: str
     receipt: StageReceipt
+    """With its `output` filled in."""
 
     def segments(self) -> tuple[Segment, ...]:
         return segments_in(self.folder, self.receipt.output)

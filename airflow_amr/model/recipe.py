@@ -4,12 +4,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from airflow_amr.model.value import Stage, Value
+from airflow_amr.model.value import ROLES, Stage, Value
 
 OWN_PYTHON = "amr:python"
 """As a command, the runtime's own interpreter, which can import this package."""
 PLACEHOLDER_START = "[credential:"
 MAX_REDUCERS = 100_000
+SCRIPT_SUFFIXES = (".py", ".pl", ".rb", ".sh", ".awk", ".R", ".js", ".php")
 
 # Evidence brings a recipe from outside, so these types hold it to what the runtime can take.
 Word = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]
@@ -98,6 +99,20 @@ class Recipe(Value):
 
     def program(self, stage: Stage) -> Program:
         return {"map": self.mapper, "combine": self.combiner or Program(), "reduce": self.reducer}[stage]
+
+    def program_name(self, stage: Stage) -> str:
+        """For messages, such as: the mapper `count.py`."""
+        argv, role = self.program(stage).argv, ROLES[stage]
+        if not argv:
+            return f"the identity {role}"
+        if argv[0] == OWN_PYTHON:  # the last word names a function, or one of our own programs
+            return f"the {role} `{argv[-1].rpartition('.')[2]}`"
+        script = next((word for word in argv if word.endswith(SCRIPT_SUFFIXES) and " " not in word), argv[0])
+        return f"the {role} `{script.rpartition('/')[2]}`"
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return (*self.map_stages, "reduce") if self.reducers else self.map_stages
 
     @property
     def map_stages(self) -> tuple[Stage, ...]:

@@ -1,7 +1,7 @@
 """How hard to audit, and what an audit found."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 import msgspec
@@ -9,14 +9,21 @@ import msgspec
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.receipt import Reading, StageReceipt
 from airflow_amr.model.value import ROLES, Blob, Stage, Value
+from airflow_amr.model.wording import plural
 
 Outcome = Literal["passed", "wrong", "damaged", "unverifiable"]
 ReplayMode = Literal["confined", "unconfined", "off"]
 Trust = Literal["faults", "hostile-workers"]
 
 TRUST_WORDS: dict[Trust, str] = {
-    "faults": "guards against faults, but not against a hostile host: workers hold the publisher's identity",
-    "hostile-workers": "guards against faults and, if HDFS authenticates its users, against hostile workers",
+    "faults": (
+        "Workers run as the same user that publishes the output, so the audit catches faults but could not stop an "
+        "intruder."
+    ),
+    "hostile-workers": (
+        "Workers do not run as the user that publishes the output. So the audit catches faults and, if HDFS "
+        "authenticates its users, also a worker that an intruder controls."
+    ),
 }
 _MORE_THAN_ANY_TASK = 1 << 48
 
@@ -29,9 +36,15 @@ class Policy(Value, omit_defaults=False):
 
     def __post_init__(self) -> None:
         if not 0 < self.accountability <= 1:
-            raise UsageError(f"accountability is {self.accountability}; give a probability above 0 and at most 1.")
+            raise UsageError(
+                f"accountability is {self.accountability}. It is the chance of catching a wrong task, so give a "
+                "number above 0 and at most 1."
+            )
         if not 0 < self.tamper_rate < 1:
-            raise UsageError(f"tamper_rate is {self.tamper_rate}; give a share between 0 and 1, such as 0.01.")
+            raise UsageError(
+                f"tamper_rate is {self.tamper_rate}. It is the smallest share of wrong records that must be "
+                "caught, so give a number between 0 and 1, such as 0.01."
+            )
 
     def mode(self, stage: Stage) -> ReplayMode:
         return self.replay.get(stage, "confined")
@@ -61,13 +74,13 @@ def replay_modes(
         modes = msgspec.convert(named, dict[Stage, ReplayMode])
     except msgspec.ValidationError:
         raise UsageError(
-            f"replay is {choice!r}; give confined, unconfined or off (False), "
-            "for all stages or for map, combine or reduce."
+            f"replay is {choice!r}. Give confined, unconfined or off (False), either for the whole job or for each of "
+            "the stages map, combine and reduce."
         ) from None
     return {stage: mode for stage, mode in (dict.fromkeys(ROLES, default) | modes).items() if mode != "confined"}
 
 
-class StageFinding(Value):
+class StageFinding(Value, rename={"provenance": "trail"}):
     stage: Stage
     outcome: Outcome
     method: Literal["sample", "whole", "scan"]
@@ -82,7 +95,7 @@ class StageFinding(Value):
     """The program's line order varies, so outputs were compared as multisets."""
     replay_digests: tuple[str, ...] = ()
     """The name of the file that the auditor's whole replay made. Version 1 may add a digest of its sorted rows."""
-    trail: Blob | None = None
+    provenance: Blob | None = None
     """The stage's provenance."""
     malformed: bool = False
     """The worker's files break the format's rules, and those of the auditor's replay keep them."""
@@ -94,34 +107,56 @@ class StageFinding(Value):
         return "record" if self.stage == "map" else "group"
 
     def promise(self, policy: Policy) -> str:
-        """What a pass by this method rules out, and no more."""
+        """What a pass by this method shows, and no more."""
         program, rate = ROLES[self.stage], f"{policy.tamper_rate * 100:g}%"
         if self.method == "scan":
-            return f"the {program}'s files were scanned but not replayed, which rules out no wrong computation"
+            return (
+                f"The {program} was not run again. Only the form of its files was checked, so a wrong result would "
+                "not have been noticed."
+            )
         if self.method == "whole":
-            how = "the same lines, in an order that varies from run to run" if self.unordered else "the same output"
-            return f"a whole replay of the {program} gave {how}"
+            same = "lines, in an order that varies from run to run" if self.unordered else "output"
+            return f"The auditor ran the {program} again on all of the task's input, and got the same {same}."
         return (
-            f"had {rate} of this task's {self.unit}s been mishandled, or {rate} of its rows been false, this would "
-            f"have caught it with probability {policy.accountability}, "
-            f"if the {program} keeps no state between {self.unit}s"
+            f"The auditor ran the {program} again on a secret sample of the task's {self.unit}s, and got the same "
+            f"output. Had {rate} of the {self.unit}s been handled wrongly, or {rate} of the output lines been false, "
+            f"it would have noticed with probability {policy.accountability}. That assumes that the {program} "
+            f"carries nothing over from one {self.unit} to the next."
         )
 
     def words(self, policy: Policy) -> str:
         if self.outcome != "passed":
             return self.reason
-        promise = self.promise(policy)
-        return f"{promise[0].upper()}{promise[1:]}; {self.replayed:,} of {self.units:,} replayed."
+        return f"{self.promise(policy)} {self.replayed:,} of {plural(self.units, self.unit)} replayed."
 
 
-class Exhibits(Value):
-    """What a `wrong` verdict rests on, copied to the audit folder for the evidence."""
+def weakest_promises(findings: Iterable[StageFinding], policy: Policy) -> list[str]:
+    """What the audit of a whole job shows: the promise of each stage that was not simply replayed whole."""
+    weak = (each for each in findings if each.method != "whole" or each.unordered)
+    return list(dict.fromkeys(each.promise(policy) for each in weak)) or [
+        "The auditor ran every task again on all of its input, and got the same output."
+    ]
+
+
+INPUT, INPUT_ENDS, WORKERS_OUTPUT, AUDITORS_OUTPUT = "input", "input-ends", "worker-output", "auditor-output"
+
+
+def spans_name(reading: str) -> str:
+    return f"worker-spans-{reading}"
+
+
+def partitions_name(stage: Stage) -> str:
+    return f"worker-partitions-{stage}.json"
+
+
+class KeptFiles(Value):
+    """What a `wrong` verdict rests on, copied to the audit folder under the names above. The evidence is made of it."""
 
     files: dict[str, Blob]
     replay: StageReceipt
 
 
-class Verdict(Value):
+class Verdict(Value, rename={"kept_files": "exhibits"}):
     job: str
     attempt: str
     worker: str
@@ -132,7 +167,7 @@ class Verdict(Value):
     stages: tuple[StageFinding, ...]
     """Ends at the first stage that did not pass."""
     damaged_url: str = ""
-    exhibits: Exhibits | None = None
+    kept_files: KeptFiles | None = None
 
     @property
     def outcome(self) -> Outcome:

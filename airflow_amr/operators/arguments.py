@@ -1,18 +1,20 @@
-"""Spells an operator's arguments as a Hadoop Streaming command, so that the one parser reads them."""
+"""An operator's arguments: spelt as a Hadoop Streaming command for the one parser, or read as an audit's policy."""
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from itertools import pairwise
 from typing import Any
 
-from airflow.sdk import XComArg
+from airflow.sdk import Context, XComArg
+from airflow.sdk.definitions.mappedoperator import MappedOperator
 
 from airflow_amr.model.errors import UsageError
+from airflow_amr.model.verdict import Policy, ReplayMode, replay_modes
 from airflow_amr.planning.credentials import Credentials
-from airflow_amr.planning.options import Options
-from airflow_amr.planning.words import program_words, shell_words, without_launcher
+from airflow_amr.planning.options import Options, program_words, shell_words, without_launcher
 
 _OPTIONS = {
     "output_path": "-output",
@@ -155,3 +157,48 @@ def _masked(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _masked(each) for key, each in value.items()}
     return value
+
+
+Notifier = Callable[[Context], None]
+Replay = bool | str | Mapping[str, bool | str]
+
+DEFAULT = Policy()
+
+
+def setting(task: Any, name: str) -> Any:
+    """An argument of a task, mapped or not. None if it differs between instances."""
+    return task.partial_kwargs.get(name) if isinstance(task, MappedOperator) else getattr(task, name, None)
+
+
+def policy_of(accountability: Any, tamper_rate: Any, *replays: Any, slice_replay: ReplayMode = "confined") -> Policy:
+    """From rendered values, of which None stands for the default. The first `replay` that is given counts."""
+    replay = next((each for each in replays if each is not None), None)
+    modes = replay_modes(replay, slice_replay)
+    return Policy(_number("accountability", accountability), _number("tamper_rate", tamper_rate), modes)
+
+
+def check_unrendered_policy(accountability: Any, tamper_rate: Any, replay: Any = None) -> None:
+    policy_of(
+        accountability if is_known(accountability) else None, tamper_rate if is_known(tamper_rate) else None, replay
+    )
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(getattr(DEFAULT, name) if value is None else value)
+    except (TypeError, ValueError):
+        raise UsageError(f"{name} is {value!r}; give a number, such as {getattr(DEFAULT, name)}.") from None
+
+
+def deadline_seconds(deadline: Any) -> float | None:
+    seconds = deadline.total_seconds() if isinstance(deadline, timedelta) else deadline
+    if seconds is None or (isinstance(seconds, int | float) and seconds > 0):
+        return seconds
+    raise UsageError(f"deadline is {deadline!r}; give a timedelta, or a number of seconds above 0.")
+
+
+def notifiers_in(given: Any) -> list[Notifier]:
+    notifiers = list(given) if isinstance(given, list | tuple) else [given] if given else []
+    if not all(map(callable, notifiers)):
+        raise UsageError("on_conviction takes a notifier, a function of the context, or a list of those.")
+    return notifiers

@@ -1,19 +1,19 @@
-"""The tasks that audit a job, reroute its bad work and publish it."""
+"""The tasks that audit a job, reroute its bad work and publish it, and the task group of a job with its audit."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import BaseOperator, XComArg
+from airflow.sdk import BaseOperator, TaskGroup, XComArg
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 
 from airflow_amr.model.errors import AmrError, OutageError, UsageError
 from airflow_amr.model.value import ROLES
 from airflow_amr.model.verdict import Policy
-from airflow_amr.operators.base import SliceOperator
-from airflow_amr.operators.policy import (
+from airflow_amr.operators.arguments import (
     DEFAULT,
     Notifier,
     Replay,
@@ -23,14 +23,21 @@ from airflow_amr.operators.policy import (
     policy_of,
     setting,
 )
-from airflow_amr.operators.ticket import Ticket, read_tickets
+from airflow_amr.operators.base import JobReference, SliceOperator, read_references
+from airflow_amr.operators.streaming import StreamingMapReduceOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_amr.slice.slice import Slice
+    from airflow_amr.slice import Slice
+
 
 MAX_SHARDS = 1024
+_BLOCKED = (
+    "The job is blocked: its output was not published, and the tasks after it will not run. If you change the audit's "
+    "arguments or mend a worker, clear this task, and the job goes on from where it is. If you change the program, "
+    "its input or the job's arguments, clear the job's task instead."
+)
 _SHARED_WITH_SHARDS = (
     *("queue", "pool", "pool_slots", "executor", "executor_config", "run_as_user", "priority_weight", "owner"),
     *("retries", "retry_delay", "execution_timeout", "on_failure_callback"),
@@ -59,14 +66,14 @@ class _AuditingOperator(SliceOperator):
         check_unrendered_policy(accountability, tamper_rate, replay)
         deadline_seconds(deadline)
 
-    def _policy(self, amr: Slice, ticket: Ticket, context: Context) -> Policy:
+    def _policy(self, amr: Slice, reference: JobReference, context: Context) -> Policy:
         """From the DAG as it is now, so that an audit that is cleared follows a change to it."""
+        from airflow_amr.driver.submit import refuse_unconfinable
         from airflow_amr.ledger import jobs
-        from airflow_amr.slice.submission import refuse_unconfinable
 
-        ticket.check_ledger(amr)
+        reference.check_ledger(amr)
         with amr.ledger.reading() as db:
-            record = jobs.get(db, ticket.job)
+            record = jobs.get(db, reference.job)
         job = context["dag"].task_dict.get(record.plan.owner.task_id)
         # Only a mapped job's instances differ in what the DAG does not show.
         first = record.policy if isinstance(job, MappedOperator) else None
@@ -85,14 +92,14 @@ class AuditShardOperator(_AuditingOperator):
         self.shard, self.shards = shard, shards
 
     def execute(self, context: Context) -> None:
-        from airflow_amr.slice.loop import audit_share
+        from airflow_amr.driver.loop import audit_share
 
         with self._airflow_errors():
-            for ticket in read_tickets(self.job):
-                with self._slice(self.amr_conn_id or ticket.conn_id) as amr:
-                    policy = self._policy(amr, ticket, context)
+            for reference in read_references(self.job):
+                with self._slice(self.amr_conn_id or reference.conn_id) as amr:
+                    policy = self._policy(amr, reference, context)
                     audit_share(
-                        amr, ticket.job, policy, self.shard, self.shards, deadline=deadline_seconds(self.deadline)
+                        amr, reference.job, policy, self.shard, self.shards, deadline=deadline_seconds(self.deadline)
                     )
 
 
@@ -101,6 +108,8 @@ class AuditOperator(_AuditingOperator):
 
     docs/airflow.md describes each argument.
     """
+
+    publishes_job = True
 
     def __init__(
         self,
@@ -134,48 +143,47 @@ class AuditOperator(_AuditingOperator):
         return self._resume(context, "")
 
     def _resume(self, context: Context, job_id: str) -> str | list[str]:
-        from airflow_amr.operators.announcing import describe_outlets
+        from airflow_amr.operators.reporting import describe_outlets
 
         with self._airflow_errors():
             errors = []
-            for ticket in read_tickets(self.job):
+            for reference in read_references(self.job):
                 try:
-                    self._finish(ticket, context)
+                    self._finish(reference, context)
                 except AmrError as error:  # one instance of a mapped job does not hold back the others
                     if self._killed:
                         raise
                     errors.append(error)
             if errors:
                 kind = OutageError if any(isinstance(error, OutageError) for error in errors) else AmrError
-                raise kind("\n".join(map(str, errors)))
+                advice = [_BLOCKED] * any(report.record.state == "blocked" for report in self._reports)
+                raise kind("\n".join([*map(str, errors), *advice]))
         describe_outlets(self.outlets, self._reports, context)
         outputs = [report.record.plan.output for report in self._reports]
         return outputs[0] if isinstance(self.job, Mapping) else outputs
 
-    def _finish(self, ticket: Ticket, context: Context) -> None:
-        conn_id = self.amr_conn_id or ticket.conn_id
+    def _finish(self, reference: JobReference, context: Context) -> None:
+        conn_id = self.amr_conn_id or reference.conn_id
         with self._slice(conn_id) as amr:
-            from airflow_amr.slice.loop import finish
+            from airflow_amr.driver.loop import finish
 
-            policy = self._policy(amr, ticket, context)
-            with self._driving(amr, ticket.job, context, notifiers_in(self.on_conviction)):
+            policy = self._policy(amr, reference, context)
+            with self._driving(amr, reference.job, context, notifiers_in(self.on_conviction)):
                 published = self._published = finish(
-                    amr, ticket.job, policy, detach=self._detaches(amr), deadline=deadline_seconds(self.deadline)
+                    amr, reference.job, policy, detach=self._detaches(amr), deadline=deadline_seconds(self.deadline)
                 )
             if not published:
-                self._defer_until_waves_end(amr, conn_id, ticket.job)
+                self._defer_until_waves_end(amr, conn_id, reference.job)
 
     def _stop_detached(self, context: Context) -> None:
-        from airflow_amr.slice.loop import stop
+        from airflow_amr.driver.loop import stop
 
-        for ticket in read_tickets(self.job):
-            with self._slice(self.amr_conn_id or ticket.conn_id, warm=False) as amr:
-                stop(amr, ticket.job)
+        for reference in read_references(self.job):
+            with self._slice(self.amr_conn_id or reference.conn_id, warm=False) as amr:
+                stop(amr, reference.job)
 
 
 def _check_job(job: XComArg, replay: Replay | None) -> None:
-    from airflow_amr.operators.streaming import StreamingMapReduceOperator
-
     for task, _ in job.iter_references():
         if not issubclass(task.operator_class, StreamingMapReduceOperator):
             raise UsageError(f"The task {task.task_id} is not a StreamingMapReduceOperator, so it cannot be audited.")
@@ -187,12 +195,35 @@ def _check_job(job: XComArg, replay: Replay | None) -> None:
             raise UsageError(f"The job {task.task_id} and its audit give different values of replay. Keep one.")
 
 
-def audits_of(job_task_id: str, dag: Any) -> list[Any]:
-    """The audit tasks, mapped or not, that name this job."""
+_FOR_AUDIT = frozenset(("accountability", "tamper_rate", "shards", "deadline", "on_conviction"))
+_FOR_JOB = frozenset((*inspect.signature(StreamingMapReduceOperator.__init__).parameters, "trigger_rule", "inlets"))
+_FOR_GROUP = {"dag": "dag", "task_group": "parent_group"}
 
-    def named(task: Any) -> set[str]:
-        given = [task.partial_kwargs.get("job"), task.expand_input.value] if task.is_mapped else task.job
-        return {each.task_id for each, _ in XComArg.iter_xcom_references(given)}
 
-    after = dag.get_task(job_task_id).downstream_list
-    return [task for task in after if issubclass(task.operator_class, AuditOperator) and job_task_id in named(task)]
+class AuditedJob(TaskGroup):
+    job: StreamingMapReduceOperator
+    audit: AuditOperator | None
+
+    @property
+    def output(self) -> XComArg:
+        """The published path."""
+        return (self.audit or self.job).output
+
+
+def audited_job(group_id: str, *, audit_args: dict[str, Any] | None = None, **kwargs: Any) -> AuditedJob:
+    """The tasks GROUP.job and GROUP.audit. Each takes its own arguments, and both take Airflow's common ones.
+
+    `audit_args` are for the audit alone, such as a trusted `queue`.
+    """
+    place = {name: kwargs.pop(given) for given, name in _FOR_GROUP.items() if given in kwargs}
+    audited = kwargs.get("audit", True)
+    own = {name: kwargs.pop(name) for name in [*kwargs] if name in _FOR_AUDIT or (audited and name == "outlets")}
+    own |= audit_args or {}
+    if own and not audited:
+        raise UsageError(f"The job {group_id} has audit=False, so {min(own)} would do nothing. Remove one.")
+    group = AuditedJob(group_id=group_id, **place)
+    inside: dict[str, Any] = {"dag": group.dag, "task_group": group}
+    group.job = StreamingMapReduceOperator(task_id="job", **kwargs | inside)
+    common = {name: value for name, value in kwargs.items() if name not in _FOR_JOB}
+    group.audit = AuditOperator(task_id="audit", job=group.job, **common | own | inside) if audited else None
+    return group

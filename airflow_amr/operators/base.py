@@ -1,15 +1,17 @@
-"""What the operators share: an open slice, errors in Airflow's terms, deferral, and ending with the task."""
+"""What the operators share: an open slice, errors in Airflow's terms, deferral, and the job's reference in XCom."""
 
 from __future__ import annotations
 
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from urllib.parse import quote, urlsplit
 
-from airflow.sdk import BaseOperator, conf
+import msgspec
+from airflow.sdk import BaseOperator, BaseOperatorLink, conf
 from airflow.sdk.exceptions import (
     AirflowException,
     AirflowFailException,
@@ -19,14 +21,67 @@ from airflow.sdk.exceptions import (
 )
 
 from airflow_amr.hooks import AmrHook
-from airflow_amr.model.errors import AmrError, OutageError
-from airflow_amr.operators.links import AuditLink
+from airflow_amr.model.errors import AmrError, OutageError, UsageError
+from airflow_amr.model.value import Value
+from airflow_amr.model.wording import for_operator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_amr.slice.report import Report
-    from airflow_amr.slice.slice import Slice
+    from airflow_amr.driver.report import Report
+    from airflow_amr.slice import Slice
+
+
+class AuditLink(BaseOperatorLink):
+    """The button on a task's page that leads to its audit."""
+
+    name = "MapReduce"
+
+    def get_link(self, operator: Any, *, ti_key: Any) -> str:
+        prefix = urlsplit(conf.get("api", "base_url", fallback="")).path.rstrip("/")
+        dag, run, task = (quote(name, safe="") for name in (ti_key.dag_id, ti_key.run_id, ti_key.task_id))
+        mapped = "" if ti_key.map_index in (None, -1) else f"/mapped/{ti_key.map_index}"
+        return f"{prefix}/dags/{dag}/runs/{run}/tasks/{task}{mapped}/plugin/amr-task"
+
+
+XCOM_KEY = "amr_job"
+_VERSION = 1
+
+
+class JobReference(Value, omit_defaults=False):
+    """What a job's task hands to its audit, through XCom."""
+
+    job: str
+    ledger: str
+    conn_id: str | None
+    version: int = _VERSION
+
+    def as_xcom(self) -> dict[str, Any]:
+        return msgspec.structs.asdict(self)
+
+    def check_ledger(self, amr: Slice) -> None:
+        if amr.ledger.id != self.ledger:
+            raise UsageError(
+                f"Job {self.job} is in the ledger {self.ledger[:8]}, but this task found the ledger "
+                f"{amr.ledger.id[:8]} (its home is {amr.home}). Tasks that run on different machines, as under Celery "
+                "or Kubernetes, need a shared slice: add a connection of type amr with a PostgreSQL ledger_conn_id "
+                "and a root on shared storage, give its id as amr_conn_id, and clear the job's task."
+            )
+
+
+def read_references(value: Any) -> list[JobReference]:
+    """One reference, or those of all the instances of a mapped job."""
+    try:
+        references = msgspec.convert(list(value) if isinstance(value, Sequence) else [value], list[JobReference])
+    except msgspec.ValidationError:
+        references = []
+    if not references or any(reference.version != _VERSION for reference in references):
+        raise UsageError(
+            "The job's task has left no job to audit: it failed, was marked a success by hand, or has audit=False. "
+            "Clear it, so that it runs."
+        )
+    return references
+
 
 _COMMIT_GRACE_SECONDS = 60
 """How long a timeout waits for a task whose output is being swapped in, in case storage or a notifier hangs."""
@@ -38,6 +93,8 @@ def defers_by_default() -> bool:
 
 class SliceOperator(BaseOperator):
     operator_extra_links = (AuditLink(),)
+    publishes_job: ClassVar[bool] = False
+    """Whether it is the audit that finishes the job that it is given."""
     retried_errors: tuple[type[AmrError], ...] = (OutageError,)
 
     def __init__(
@@ -68,7 +125,7 @@ class SliceOperator(BaseOperator):
         except AmrError as error:
             # Airflow never retries a task that a person has ended, so this is for a worker that was shut down.
             retried = self._killed or isinstance(error, self.retried_errors)
-            raise (AirflowException if retried else AirflowFailException)(str(error)) from None
+            raise (AirflowException if retried else AirflowFailException)(for_operator(str(error))) from None
 
     def _let_commits_outlast_timeout(self) -> None:
         """Airflow's timeout is an alarm whose handler raises. A task that has published must not fail by it."""
@@ -103,9 +160,9 @@ class SliceOperator(BaseOperator):
     @contextmanager
     def _driving(self, amr: Slice, job_id: str, context: Context, notifiers: Any) -> Iterator[None]:
         """However the block ends, what it found is told, and no job runs on that nobody will come back for."""
-        from airflow_amr.operators.announcing import announce
-        from airflow_amr.slice.loop import stop
-        from airflow_amr.slice.report import report
+        from airflow_amr.driver.loop import stop
+        from airflow_amr.driver.report import report
+        from airflow_amr.operators.reporting import announce
 
         self._published = None
         try:
@@ -121,8 +178,7 @@ class SliceOperator(BaseOperator):
                 announce(amr, self._reports[-1], context, notifiers)
 
     def _detaches(self, amr: Slice) -> bool:
-        """Embedded workers are this process's children, so only Hadoop can be left to work alone."""
-        return self.deferrable and amr.settings.engine == "hadoop"
+        return self.deferrable and amr.engine.runs_detached
 
     def _defer_until_waves_end(self, amr: Slice, conn_id: str | None, job_id: str) -> NoReturn:
         from airflow_amr.triggers import WaveTrigger
@@ -160,7 +216,7 @@ class SliceOperator(BaseOperator):
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
         """Airflow asks this of a failed task too."""
-        from airflow_amr.operators.lineage import lineage
+        from airflow_amr.operators.openlineage import lineage
 
         return lineage(self._reports)
 

@@ -10,38 +10,36 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from airflow.sdk import XComArg
 from airflow.sdk.exceptions import AirflowTaskTimeout
 from airflow.sdk.log import mask_secret
 
-from airflow_amr.model.drill import Drill
 from airflow_amr.model.errors import AmrError, InputChangedError, OutageError, ProgramError, UsageError
+from airflow_amr.model.job import Drill
 from airflow_amr.model.manifest import Owner
 from airflow_amr.model.verdict import Policy
 from airflow_amr.operators.arguments import (
     ARGUMENTS,
+    Replay,
     check_unrendered,
+    check_unrendered_policy,
     command_words,
     credentials_in,
+    deadline_seconds,
     declared_credentials,
     is_known,
-)
-from airflow_amr.operators.audit import audits_of
-from airflow_amr.operators.base import SliceOperator
-from airflow_amr.operators.policy import (
-    Replay,
-    check_unrendered_policy,
-    deadline_seconds,
     notifiers_in,
     policy_of,
     setting,
 )
-from airflow_amr.operators.ticket import XCOM_KEY, Ticket
+from airflow_amr.operators.base import XCOM_KEY, JobReference, SliceOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_amr.model.recipe import Request
-    from airflow_amr.slice.slice import Slice
+    from airflow_amr.slice import Slice
+
 
 Paths = str | Path | Sequence[str | Path]
 Program = str | Callable[..., Any]
@@ -149,7 +147,7 @@ class StreamingMapReduceOperator(SliceOperator):
         with self._airflow_errors():
             audit = self._audit_task(context)
             with self._slice(self.amr_conn_id) as amr:
-                from airflow_amr.slice.loop import stop_running
+                from airflow_amr.driver.loop import stop_running
 
                 try:
                     return self._drive(amr, self._submit(amr, audit, context), context)
@@ -159,7 +157,7 @@ class StreamingMapReduceOperator(SliceOperator):
                     raise
 
     def _submit(self, amr: Slice, audit: Any, context: Context) -> str:
-        from airflow_amr.slice.submission import submit
+        from airflow_amr.driver.submit import submit
 
         job_id = submit(
             amr,
@@ -171,7 +169,7 @@ class StreamingMapReduceOperator(SliceOperator):
             audit_task_id=audit.task_id if audit else "",
         )
         self.log.info("This is job %s. %s", job_id, self._drill() or "")
-        context["ti"].xcom_push(XCOM_KEY, self._ticket(amr, job_id))
+        context["ti"].xcom_push(XCOM_KEY, self._reference(amr, job_id))
         return job_id
 
     def _resume(self, context: Context, job_id: str) -> Any:
@@ -179,8 +177,8 @@ class StreamingMapReduceOperator(SliceOperator):
             return self._drive(amr, job_id, context)
 
     def _drive(self, amr: Slice, job_id: str, context: Context) -> Any:
-        from airflow_amr.operators.announcing import describe_outlets
-        from airflow_amr.slice.loop import finish, run_tasks
+        from airflow_amr.driver.loop import finish, run_tasks
+        from airflow_amr.operators.reporting import describe_outlets
 
         detach = self._detaches(amr) and not self.online
         audit = self._audit_task(context)
@@ -199,13 +197,13 @@ class StreamingMapReduceOperator(SliceOperator):
         if not done:
             self._defer_until_waves_end(amr, self.amr_conn_id, job_id)
         if self.audit:
-            return self._ticket(amr, job_id)
+            return self._reference(amr, job_id)
         describe_outlets(self.outlets, self._reports, context)
         return self._reports[-1].record.plan.output
 
     def _stop_detached(self, context: Context) -> None:
+        from airflow_amr.driver.loop import stop
         from airflow_amr.ledger import jobs
-        from airflow_amr.slice.loop import stop
 
         with self._slice(self.amr_conn_id, warm=False) as amr:
             with amr.ledger.reading() as db:
@@ -213,11 +211,11 @@ class StreamingMapReduceOperator(SliceOperator):
             for record in records:
                 stop(amr, record.plan.job.id)
 
-    def _ticket(self, amr: Slice, job_id: str) -> dict[str, Any]:
-        return Ticket(job_id, amr.ledger.id, self.amr_conn_id or None).as_xcom()
+    def _reference(self, amr: Slice, job_id: str) -> dict[str, Any]:
+        return JobReference(job_id, amr.ledger.id, self.amr_conn_id or None).as_xcom()
 
     def _request(self, amr: Slice, context: Context) -> Request:
-        from airflow_amr.slice.submission import read_command
+        from airflow_amr.driver.submit import read_command
 
         words = command_words(self._arguments() | dict.fromkeys(self._functions))
         return read_command(amr, words, str(Path(context["dag"].fileloc).parent), functions=self._functions)
@@ -268,3 +266,16 @@ def _owner(context: Context) -> Owner:
     ti, date = context["ti"], context.get("logical_date")
     index = -1 if ti.map_index is None else ti.map_index
     return Owner(ti.dag_id, ti.task_id, ti.run_id, index, date.isoformat() if date else "")
+
+
+def audits_of(job_task_id: str, dag: Any) -> list[Any]:
+    """The audit tasks, mapped or not, that name this job."""
+
+    def named(task: Any) -> set[str]:
+        given = [task.partial_kwargs.get("job"), task.expand_input.value] if task.is_mapped else task.job
+        return {each.task_id for each, _ in XComArg.iter_xcom_references(given)}
+
+    after = dag.get_task(job_task_id).downstream_list
+    return [
+        task for task in after if getattr(task.operator_class, "publishes_job", False) and job_task_id in named(task)
+    ]

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, TypeAlias
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.model.recipe import OWN_PYTHON, Request, SideFile
+from airflow_amr.model.recipe import OWN_PYTHON, SCRIPT_SUFFIXES, Request, SideFile
 from airflow_amr.storage.filesystems import Storage, is_local
 
 Member: TypeAlias = tuple[tarfile.TarInfo, IO[bytes] | None]
@@ -25,7 +25,6 @@ MAX_BUNDLE_BYTES = 32 << 30
 _LONGEST_PATH = 4096
 _ZIP_SUFFIXES = (".zip", ".jar")
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
-_SCRIPT_SUFFIXES = (".py", ".pl", ".rb", ".sh", ".awk", ".R", ".js", ".php")
 _SCRIPT_OPTIONS = ("-u", "-B", "-O", "-w", "-f")
 
 
@@ -58,7 +57,7 @@ def check_programs(storage: Storage, request: Request, search_path: str | None) 
             raise UsageError(f"The side file {file.url} does not exist. Check its path.")
     recipe = request.recipe
     search_path = search_path and recipe.variables.get("PATH", search_path)
-    for stage in dict.fromkeys((*recipe.map_stages, recipe.last_stage)):
+    for stage in recipe.stages:
         argv = recipe.program(stage).argv
         if argv and argv[0] != OWN_PYTHON:
             _check_command(storage, f"The {stage} command", argv, request, search_path)
@@ -73,7 +72,7 @@ def _check_command(
     elif "/" in program.lstrip("/") and not program.startswith("/"):
         raise UsageError(_not_shipped(subject, program))
     elif search_path is not None and not shutil.which(program, path=search_path):
-        if program.endswith(_SCRIPT_SUFFIXES):
+        if program.endswith(SCRIPT_SUFFIXES):
             raise UsageError(_not_shipped(subject, program))
         raise UsageError(
             f"{subject} runs {program}, which is neither a side file nor a program on the workers' PATH. "
@@ -83,7 +82,7 @@ def _check_command(
     is_interpreter = posixpath.basename(program).startswith(
         ("python", "pypy", "perl", "ruby", "sh", "bash", "awk", "gawk", "mawk", "Rscript", "node", "php")
     )
-    if is_interpreter and script.endswith(_SCRIPT_SUFFIXES) and not _shipped(script, request):
+    if is_interpreter and script.endswith(SCRIPT_SUFFIXES) and not _shipped(script, request):
         is_missing_here = search_path is not None and not Path(script).exists()
         if is_missing_here or not script.startswith("/"):
             raise UsageError(_not_shipped(subject, script))

@@ -1,22 +1,28 @@
-"""The one parser of Hadoop Streaming commands, for the command line and the operators alike."""
+"""The one parser of Hadoop Streaming commands, for the command line and the operators alike.
 
+Where the paths in a command lead.
+
+Which files a job ships to its programs, and under what names.
+
+The keys at which one reducer's range ends and the next begins, for output that is ordered across its parts.
+"""
+
+import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+from urllib.parse import unquote
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
-from airflow_amr.model.cluster import UMASK
 from airflow_amr.model.errors import UsageError
-from airflow_amr.model.recipe import MAX_REDUCERS, PLACEHOLDER_START, Recipe, Request, placeholder
-from airflow_amr.planning import classes
-from airflow_amr.planning.boundaries import SAMPLE_PROPERTY, with_boundaries
-from airflow_amr.planning.credentials import Credentials, is_hadoops_credential
+from airflow_amr.model.recipe import MAX_REDUCERS, PLACEHOLDER_START, KeyRules, Recipe, Request, SideFile, placeholder
+from airflow_amr.planning.credentials import Credentials, is_hadoops_credential, refuse_in_url
 from airflow_amr.planning.functions import Functions, function_options, with_functions
-from airflow_amr.planning.key_rules import key_rules
-from airflow_amr.planning.options import Options
-from airflow_amr.planning.places import Places
+from airflow_amr.planning.options import Options, seems_a_pipeline, shell_words, without_launcher
 from airflow_amr.planning.properties import (
     Properties,
     as_variables,
@@ -25,12 +31,12 @@ from airflow_amr.planning.properties import (
     property_warnings,
     variable_warnings,
 )
-from airflow_amr.planning.side_files import side_files
-from airflow_amr.planning.stages import Stages
-from airflow_amr.planning.words import seems_a_pipeline, shell_words, without_launcher
-from airflow_amr.storage.filesystems import LOCAL, Storage, is_local
+from airflow_amr.planning.stages import Stages, key_rules, refusal
+from airflow_amr.runtime.shuffle.keys import sort_keys
+from airflow_amr.storage.filesystems import LOCAL, Storage, base_name, is_local, resolve
 from airflow_amr.storage.formats import input_format, output_format
-from airflow_amr.storage.hadoop_site import parse_umask
+from airflow_amr.storage.hadoop_site import UMASK, parse_umask
+from airflow_amr.support.byte_strings import binaries, running_total, stable_order, take
 
 _WITHOUT_EFFECT = ("libjars", "mapdebug", "reducedebug", "tokenCacheFile", "additionalconfspec")
 _JAVA_PROPERTIES = (
@@ -157,7 +163,7 @@ def _refuse_unsupported(options: Options, properties: Properties, stages: Stages
     """Name all that is not supported at once, so that moving a job takes one look and not a run for each."""
     named = {"-inputreader": options.one("inputreader")} | {name: properties.get(name) for name in _JAVA_PROPERTIES}
     problems = [
-        f"{classes.refusal(place, value.partition(',')[0])} Leaving it out would change the job's result, so do its "
+        f"{refusal(place, value.partition(',')[0])} Leaving it out would change the job's result, so do its "
         "work in the job's own programs, or in a step before this one."
         for place, value in named.items()
         if value
@@ -204,3 +210,93 @@ def _split_paths(listed: str) -> Iterator[str]:
 
 def _as_hadoop_url(url: str) -> str:
     return f"file:{url}" if is_local(url) else url
+
+
+class Places(NamedTuple):
+    files_base: str
+    data_base: str
+    default_system: str
+
+    def data_url(self, path: str) -> str:
+        """For inputs, the output, -cacheFile and -cacheArchive."""
+        if path.startswith("/") and "://" in self.default_system:
+            path = self.default_system.removesuffix("/") + path
+        return resolve(refuse_in_url(self._with_authority(path)), self.data_base)
+
+    def file_url(self, path: str) -> str:
+        """For -file, -files and -archives, which are local unless they say otherwise."""
+        return resolve(refuse_in_url(self._with_authority(path)), self.files_base)
+
+    def _with_authority(self, path: str) -> str:
+        """`hdfs:///a` and `hdfs:/a` are on the default file system's NameNode."""
+        scheme, _, rest = path.partition(":")
+        has_authority = rest.startswith("//") and not rest.startswith("///")
+        if self.default_system.startswith(f"{scheme}://") and rest.startswith("/") and not has_authority:
+            return f"{self.default_system.removesuffix('/')}/{rest.lstrip('/')}"
+        return path
+
+
+def side_files(storage: Storage, options: Options, properties: Properties, places: Places) -> tuple[SideFile, ...]:
+    found = [
+        SideFile(url, base_name(url))
+        for path in options.all("file")
+        for url in _expand_side_file(storage, path, places.file_url)
+    ]
+    for lists, url_of, unpack in (
+        (options.all("files"), places.file_url, False),
+        (options.all("archives"), places.file_url, True),
+        ([*options.all("cacheFile"), properties.get("mapreduce.job.cache.files", "")], places.data_url, False),
+        ([*options.all("cacheArchive"), properties.get("mapreduce.job.cache.archives", "")], places.data_url, True),
+    ):
+        for entry in filter(None, map(str.strip, ",".join(lists).split(","))):
+            path, _, link = entry.partition("#")
+            found += [SideFile(url, link or base_name(url), unpack) for url in _expand_side_file(storage, path, url_of)]
+
+    by_link: dict[str, SideFile] = {}
+    for file in found:
+        if file.link in ("", ".", "..") or "/" in file.link:
+            raise UsageError(f"{file.url} cannot be linked as {file.link!r}. Put a plain file name after a #.")
+        if (other := by_link.setdefault(file.link, file)) != file:
+            raise UsageError(f"{other.url} and {file.url} would both be named {file.link}. Rename one with #name.")
+    return tuple(by_link.values())
+
+
+def _expand_side_file(storage: Storage, path: str, url_of: Callable[[str], str]) -> Iterator[str]:
+    """Hadoop reads a side file's name as a URI, and a shell would have expanded its wildcards."""
+    url = url_of(path)
+    if "%" in path and not storage.exists(url):
+        url = url_of(unquote(path))
+    if is_local(url) and glob.has_magic(path) and not storage.exists(url):
+        yield from sorted(glob.glob(url)) or [url]  # noqa: PTH207
+    else:
+        yield url
+
+
+SAMPLE_PROPERTY = "mapreduce.totalorderpartitioner.path"
+MAX_SAMPLE_BYTES = 64 << 20
+
+
+def with_boundaries(storage: Storage, recipe: Recipe, sample_url: str) -> Recipe:
+    return replace(
+        recipe,
+        keys=replace(recipe.keys, boundaries=_read_boundaries(storage, sample_url, recipe.keys, recipe.reducers)),
+    )
+
+
+def _read_boundaries(storage: Storage, url: str, rules: KeyRules, reducers: int) -> tuple[bytes, ...]:
+    """Evenly spaced keys of a text file that has one on each line. With one fewer than the reducers, all of them."""
+    advice = f"Set {SAMPLE_PROPERTY} to a text file with a sample of the keys, one on each line."
+    try:
+        with storage.open_read(url) as stream:
+            data = stream.read(MAX_SAMPLE_BYTES + 1)
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise UsageError(f"TotalOrderPartitioner cannot read {url}. {advice}") from error
+    if len(data) > MAX_SAMPLE_BYTES or data.startswith(b"SEQ\x06"):
+        raise UsageError(f"{url} is a SequenceFile, or is larger than {MAX_SAMPLE_BYTES >> 20} MiB. {advice}")
+    # A job that prints bare keys leaves a tab after each.
+    sample = [line.removesuffix(b"\t") for line in data.removeprefix(b"\xef\xbb\xbf").splitlines() if line]
+    if not sample or reducers < 2:
+        return ()
+    keys = binaries(running_total(np.array(list(map(len, sample)))), b"".join(sample))
+    places = np.maximum(np.arange(1, reducers) * (len(sample) + 1) // reducers - 1, 0)
+    return tuple(take(keys, stable_order(sort_keys(keys, rules))[places]).to_pylist())

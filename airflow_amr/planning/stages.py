@@ -1,21 +1,78 @@
-"""A job's programs, and the formats at its two ends."""
+"""The Java classes that a command may name. Any other is refused by name.
+
+A job's programs, and the formats at its two ends.
+
+How a job's keys are partitioned, ordered and grouped, from its options and properties.
+"""
 
 import os
+import re
 from collections.abc import Collection, Mapping
+from typing import Literal, TypeVar
+
+import msgspec
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.model.recipe import OWN_PYTHON, Format, Program
-from airflow_amr.planning import classes
+from airflow_amr.model.recipe import OWN_PYTHON, Format, KeyField, KeyRules, Program
 from airflow_amr.planning.credentials import Credentials
-from airflow_amr.planning.options import Options
+from airflow_amr.planning.options import Options, program_words
 from airflow_amr.planning.properties import Properties, stage_variables
-from airflow_amr.planning.side_files import base_name
-from airflow_amr.planning.words import program_words
 from airflow_amr.runtime.builtins import FIELD_MARK
+from airflow_amr.storage.filesystems import base_name
+
+Meaning = TypeVar("Meaning")
+
+_MAPRED = "org.apache.hadoop.mapred."
+_LIB = _MAPRED + "lib."
+_COMPRESS = "org.apache.hadoop.io.compress."
+
+INPUT_FORMATS = {
+    _MAPRED + "TextInputFormat": "text",
+    _MAPRED + "KeyValueTextInputFormat": "key-value-text",
+    _LIB + "NLineInputFormat": "n-line",
+}
+OUTPUT_FORMATS = {_MAPRED + "TextOutputFormat": "text"}
+PARTITIONERS: dict[str, Literal["hash", "key-field", "range"]] = {
+    _LIB + "HashPartitioner": "hash",
+    _LIB + "KeyFieldBasedPartitioner": "key-field",
+    _LIB + "TotalOrderPartitioner": "range",
+}
+COMPARATORS = {
+    "org.apache.hadoop.io.Text$Comparator": False,
+    _LIB + "KeyFieldBasedComparator": True,
+    "org.apache.hadoop.mapreduce.lib.partition.KeyFieldBasedComparator": True,
+}
+CODECS = {
+    _COMPRESS + "DefaultCodec": "deflate",
+    _COMPRESS + "DeflateCodec": "deflate",
+    _COMPRESS + "GzipCodec": "gzip",
+    _COMPRESS + "BZip2Codec": "bzip2",
+    _COMPRESS + "ZStandardCodec": "zstd",
+}
+MAPPERS = {_LIB + "IdentityMapper": "identity"}
+COMBINERS = {_LIB + "IdentityReducer": "identity"}
+REDUCERS = {**COMBINERS, _LIB + "aggregate.ValueAggregatorReducer": "aggregate"}
+
+
+def looks_like_class(text: str) -> bool:
+    """`com.example.Mapper` does. `mapper.py` and `count.R` do not."""
+    return re.fullmatch(r"(?:[a-z_]\w*\.)+[A-Z][\w$]*[a-z][\w$]*", text) is not None
+
+
+def meaning_of(name: str, supported: Mapping[str, Meaning], place: str) -> Meaning:
+    for full_name, meaning in supported.items():
+        if name.strip() in (full_name, full_name.rpartition(".")[2]):
+            return meaning
+    raise UsageError(f"{refusal(place, name)} The supported classes are {', '.join(supported)}.")
+
+
+def refusal(place: str, name: str) -> str:
+    return f"{place} names the Java class {name}, which is not supported, because no Java runs in a task."
+
 
 _CODEC = "mapreduce.output.fileoutputformat.compress.codec"
 _KEY_VALUE_SEPARATOR = "mapreduce.input.keyvaluelinerecordreader.key.value.separator"
-_TEXT_FORMATS = frozenset(classes.INPUT_FORMATS.values())
+_TEXT_FORMATS = frozenset(INPUT_FORMATS.values())
 
 
 class Stages:
@@ -51,7 +108,7 @@ class Stages:
         return Program((), separator, separator)
 
     def combiner(self) -> Program | None:
-        if self._reducer == "aggregate" or self._built_in("combiner", classes.COMBINERS):
+        if self._reducer == "aggregate" or self._built_in("combiner", COMBINERS):
             return None
         return self._command("combiner", "reduce")
 
@@ -86,26 +143,26 @@ class Stages:
         return Format(name, options)
 
     def output_format(self) -> Format:
-        name = _format_name(self._options, "outputformat", classes.OUTPUT_FORMATS)
+        name = _named_format(self._options, "outputformat", OUTPUT_FORMATS)
         options = {} if name == "text" else self._own_options("amr.output.")
         if self._properties.flag("mapreduce.output.fileoutputformat.compress", False):
-            options["codec"] = classes.meaning_of(self._properties.get(_CODEC, "DefaultCodec"), classes.CODECS, _CODEC)
+            options["codec"] = meaning_of(self._properties.get(_CODEC, "DefaultCodec"), CODECS, _CODEC)
         return Format(name, options)
 
     @property
     def _format_name(self) -> str:
-        return _format_name(self._options, "inputformat", classes.INPUT_FORMATS)
+        return _named_format(self._options, "inputformat", INPUT_FORMATS)
 
     @property
     def _mapper(self) -> str | None:
-        return self._built_in("mapper", classes.MAPPERS)
+        return self._built_in("mapper", MAPPERS)
 
     @property
     def _reducer(self) -> str | None:
         text = self._options.one("reducer") or ""
         if text == "NONE" or not self.reducers:
             return "identity"
-        return "aggregate" if text.lower() == "aggregate" else self._built_in("reducer", classes.REDUCERS)
+        return "aggregate" if text.lower() == "aggregate" else self._built_in("reducer", REDUCERS)
 
     @property
     def _identity_separator(self) -> str:
@@ -117,8 +174,8 @@ class Stages:
         text = self._options.one(option)
         if text is None:
             return "identity"
-        if classes.looks_like_class(text) and text not in self._links:
-            return classes.meaning_of(text, supported, f"-{option}")
+        if looks_like_class(text) and text not in self._links:
+            return meaning_of(text, supported, f"-{option}")
         return None
 
     def _command(self, option: str, side: str) -> Program:
@@ -151,7 +208,71 @@ class Stages:
         return {name.removeprefix(prefix): value for name, value in self._properties.items() if name.startswith(prefix)}
 
 
-def _format_name(options: Options, option: str, supported: Mapping[str, str]) -> str:
+def _named_format(options: Options, option: str, supported: Mapping[str, str]) -> str:
     """A Java class, or the registered name of a format, such as `parquet`."""
     name = options.one(option) or "text"
-    return name if name.islower() and "." not in name else classes.meaning_of(name, supported, f"-{option}")
+    return name if name.islower() and "." not in name else meaning_of(name, supported, f"-{option}")
+
+
+_COMPARATOR = "mapreduce.job.output.key.comparator.class"
+_SORT_OPTIONS = "mapreduce.partition.keycomparator.options"
+_PARTITION_OPTIONS = "mapreduce.partition.keypartitioner.options"
+_PARTITION_FIELDS = "num.key.fields.for.partition"
+_SEPARATOR = "mapreduce.map.output.key.field.separator"
+_SPEC = re.compile(r"([1-9]\d{0,8})(?:\.([1-9]\d{0,8}))?([nr]*)(?:,(\d{1,9})(?:\.(\d{1,9}))?([nr]*))?", re.ASCII)
+
+
+def key_rules(partitioner: str | None, properties: Properties, keys_are_offsets: bool, warnings: list[str]) -> KeyRules:
+    partitioner = partitioner or properties.get("mapred.partitioner.class", "HashPartitioner")
+    kind = meaning_of(partitioner, PARTITIONERS, "-partitioner")
+    comparator = properties.get(_COMPARATOR, "Text$Comparator")
+    sorts_by_field = meaning_of(comparator, COMPARATORS, _COMPARATOR)
+
+    partition_by: tuple[KeyField, ...] = ()
+    if kind == "key-field":
+        count = properties.number(_PARTITION_FIELDS, 0)
+        specs = parse_specs(_PARTITION_OPTIONS, properties, warnings)
+        partition_by = (KeyField(last_field=count),) if _PARTITION_FIELDS in properties else specs
+    elif unused := {_PARTITION_FIELDS, _PARTITION_OPTIONS} & properties.keys():
+        warnings.append(f"{min(unused)} has no effect without -partitioner KeyFieldBasedPartitioner, as in Hadoop.")
+
+    sort_by: tuple[KeyField, ...] = (KeyField(numeric=True),) if keys_are_offsets else ()
+    if sorts_by_field:
+        sort_by = parse_specs(_SORT_OPTIONS, properties, warnings)
+    elif _SORT_OPTIONS in properties:
+        warnings.append(f"{_SORT_OPTIONS} has no effect without {_COMPARATOR}=KeyFieldBasedComparator, as in Hadoop.")
+
+    group_separator = _SEPARATOR if _SEPARATOR in properties else "stream.map.output.field.separator"
+    return KeyRules(
+        partitioner="offset" if kind == "hash" and keys_are_offsets else kind,
+        separator=os.fsencode(properties.separator(_SEPARATOR)),
+        partition_by=partition_by,
+        sort_by=sort_by,
+        group_fields=properties.number("amr.reduce.group.fields", 0),
+        group_separator=os.fsencode(properties.separator(group_separator)),
+    )
+
+
+def parse_specs(name: str, properties: Properties, warnings: list[str]) -> tuple[KeyField, ...]:
+    """Read options in the style of `sort`, such as `-k1,1 -k2,2nr`."""
+    fields, flags = [], ""
+    for word in re.sub(r"-k\s+", "-k", properties.get(name, "")).split():
+        if word in ("-n", "-r", "-nr"):
+            flags += word
+        elif not word.startswith("-k"):
+            warnings.append(f"{word} in {name} is ignored, as in Hadoop. Only -k, -n, -r and -nr count.")
+        elif spec := _SPEC.fullmatch(word[2:]):
+            first, first_byte, first_flags, last, last_byte, last_flags = spec.groups("")
+            own = first_flags + last_flags
+            bounds = int(first), int(first_byte or 1), int(last or 0), int(last_byte or 0)
+            fields.append(KeyField(*bounds, numeric="n" in own, reverse="r" in own))
+        else:
+            raise UsageError(f"{word} in {name} is not a key field. Write -kF[.C][nr][,F[.C][nr]], counting from 1.")
+    if flags and not fields:
+        fields.append(KeyField())
+    return tuple(
+        field
+        if field.numeric or field.reverse
+        else msgspec.structs.replace(field, numeric="n" in flags, reverse="r" in flags)
+        for field in fields
+    )

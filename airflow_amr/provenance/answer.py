@@ -1,21 +1,35 @@
-"""What a trace returns. Its records are counted at once, and read only when they are asked for."""
+"""What a trace returns. Its records are counted at once, and read only when they are asked for.
+
+Pages through and searches one file of a job.
+
+Writes a trace's records as files that a job can be run on again.
+"""
 
 import base64
+import os
+import posixpath
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from airflow_amr.model.errors import DamagedError, InputChangedError, UsageError
 from airflow_amr.model.manifest import Owner
 from airflow_amr.provenance.files import Found, PagedFile
 from airflow_amr.provenance.published import PublishedJob
-from airflow_amr.provenance.runs import Reach
+from airflow_amr.provenance.ranges import Ranges, Reach
 from airflow_amr.runtime.inputs import check_unchanged
-from airflow_amr.storage.lines import to_arrow
+from airflow_amr.storage.filesystems import LOCAL, split_origin
+from airflow_amr.storage.formats import input_format
+from airflow_amr.storage.formats.codecs import codec_of
+from airflow_amr.storage.formats.text import TextInput
+from airflow_amr.support.byte_strings import bytes_of, join, scalar, to_arrow, to_numpy
 
 Side = Literal["input", "output"]
 _TESTED_NEARBY = (
@@ -225,3 +239,79 @@ class Trace:
                 yield found
         except DamagedError as error:
             raise UsageError(f"The provenance of job {file.job.id} is damaged or gone: {error}.") from error
+
+
+class Matches(NamedTuple):
+    lines: Trace
+    resume_at: int | None
+    """The line to search from next, or None if the search came to the end of the file."""
+
+
+def lines_of(file: File, numbers: Ranges) -> Trace:
+    return Trace([Hit(file, Reach.exactly(numbers))])
+
+
+def search(
+    file: File, pattern: str, *, regex: bool, ignore_case: bool, from_line: int, limit: float, max_bytes: float
+) -> Matches:
+    """Stops after `limit` matches, or once `max_bytes` have been looked at. Pages that have changed match nothing."""
+    match = pc.match_substring_regex if regex else pc.match_substring
+    rest = lines_of(file, Ranges.between(max(from_line, 1) - 1, file.lines))
+    matched, count, searched, after = [np.empty(0, np.int64)], 0, 0, file.lines
+    for _, (numbers, _, texts) in rest.found():
+        if texts is not None:
+            try:
+                here = numbers[to_numpy(match(texts, os.fsencode(pattern), ignore_case=ignore_case))]
+            except pa.ArrowInvalid as error:
+                raise UsageError(f"The pattern is not in RE2's syntax. {error}") from None
+            matched.append(here[: int(min(limit - count, len(here)))])
+            count += len(matched[-1])
+            searched += len(bytes_of(texts))
+        searched += len(numbers)
+        if count >= limit or searched >= max_bytes:
+            after = int((matched[-1] if count >= limit else numbers)[-1]) + 1
+            break
+    found = lines_of(file, Ranges.of(np.concatenate(matched)))
+    found.notes = rest.notes
+    return Matches(found, after + 1 if after < file.lines else None)
+
+
+def export(answer: Trace, folder: str | os.PathLike[str]) -> list[Path]:
+    """Each file's records and headers, uncompressed, under its own name and as much of its path as tells it apart."""
+    folder = Path(folder)
+    if (was_there := folder.exists()) and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} is there already. Export to a new or empty folder.")
+    paths = [split_origin(hit.file.url)[1] for hit in answer.hits]
+    common = posixpath.commonpath([posixpath.dirname(path) for path in paths] or ["/"])
+    folder.mkdir(parents=True, exist_ok=True)
+    written: list[Path] = []
+    try:
+        for (file, reach), path in zip(answer.hits, paths, strict=True):
+            target = folder / _text_file_name(file, posixpath.relpath(path, common))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            written.append(target.with_name(f"{len(written)}-{target.name}") if target.exists() else target)
+            headers = [header.reach for header in answer.headers if header.file.url == file.url]
+            _write_records(Hit(file, Reach.union([reach, *headers])), written[-1])
+    except BaseException:
+        for made in folder.iterdir():  # the folder itself may be the user's, or their working directory
+            (shutil.rmtree if made.is_dir() else os.unlink)(made)
+        if not was_there:
+            folder.rmdir()
+        raise
+    return written
+
+
+def _text_file_name(file: File, name: str) -> str:
+    if not isinstance(input_format(LOCAL, file.paged.format), TextInput):
+        return f"{name}.txt"
+    codec = codec_of(name)
+    return name.removesuffix(codec.suffix) if codec else name
+
+
+def _write_records(hit: Hit, target: Path) -> None:
+    delimiter = os.fsencode(hit.file.paged.format.options.get("delimiter") or "\n")
+    with target.open("wb") as stream:
+        for _, found in Trace([hit]).found():
+            if found.texts is None:
+                raise UsageError(f"{hit.file.url} has changed since its job ran, so nothing was exported. Restore it.")
+            stream.write(bytes_of(join(found.texts, delimiter, scalar(b""))))

@@ -10,8 +10,7 @@ from airflow_amr.model.recipe import Recipe
 from airflow_amr.provenance.answer import File, JobInfo
 from airflow_amr.provenance.published import PublishedJob
 from airflow_amr.storage.datasets import find_dataset, read_dataset
-from airflow_amr.storage.filesystems import Storage
-from airflow_amr.storage.links import real_url
+from airflow_amr.storage.filesystems import Storage, real_url
 
 if TYPE_CHECKING:
     from airflow_amr.ledger.database import Ledger

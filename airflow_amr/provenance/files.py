@@ -1,4 +1,7 @@
-"""A job's input file or part, read a page at a time. Text is given out only if its page still matches its digest."""
+"""A job's input file or part, read a page at a time. Text is given out only if its page still matches its digest.
+
+Between the lines of a part and the records that a later job read from it. Most often they are numbered alike.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -10,22 +13,20 @@ import pyarrow as pa
 from airflow_amr.model.errors import InputChangedError, UsageError
 from airflow_amr.model.job import Split
 from airflow_amr.model.recipe import Format
-from airflow_amr.provenance.capture import PAGE_BYTES, page_digest
-from airflow_amr.provenance.runs import Runs
-from airflow_amr.provenance.trails import Trail
+from airflow_amr.provenance.index import PAGE_BYTES, ProvenanceIndex, page_digest
+from airflow_amr.provenance.ranges import Ranges, Reach
 from airflow_amr.storage.filesystems import Storage
-from airflow_amr.storage.formats import Records, input_format
-from airflow_amr.storage.formats.base import BATCH_BYTES
+from airflow_amr.storage.formats import BATCH_BYTES, Records, input_format
 from airflow_amr.storage.formats.codecs import codec_of
-from airflow_amr.storage.lines import Binaries, Ints, Lines, binaries, bytes_of, offsets_of, running_total, take
+from airflow_amr.support.byte_strings import Binaries, Ints, Lines, binaries, bytes_of, offsets_of, running_total, take
 
 
 class Section(NamedTuple):
-    """The stretch of a file that one trail has the pages of."""
+    """The stretch of a file that one provenance has the pages of."""
 
     split: Split
     records: int
-    trail: Callable[[], Trail]
+    provenance: Callable[[], ProvenanceIndex]
 
 
 class Found(NamedTuple):
@@ -52,7 +53,7 @@ class PagedFile:
         options = self.format.options
         return options.get("delimiter", ""), options.get("max_line_bytes", ""), len(self)
 
-    def read(self, numbers: Runs) -> Iterator[Found]:
+    def read(self, numbers: Ranges) -> Iterator[Found]:
         """These records, in order, a page's worth at a time."""
         for section, first, chosen, records in self._chosen(numbers):
             yield Found(
@@ -61,7 +62,7 @@ class PagedFile:
                 _without_line_ends(self._reader.stored_text(section.split, records), chosen) if records else None,
             )
 
-    def as_fed(self, numbers: Runs) -> Iterator[tuple[Lines, Ints]]:
+    def as_fed(self, numbers: Ranges) -> Iterator[tuple[Lines, Ints]]:
         """The bytes that a mapper gets for each, and their counts of lines. Raises InputChangedError."""
         for _, _, chosen, records in self._chosen(numbers):
             if not records:
@@ -69,14 +70,14 @@ class PagedFile:
             lines = take(records.lines, chosen)
             yield lines, self._reader.line_counts(lines)
 
-    def _chosen(self, numbers: Runs) -> Iterator[tuple[Section, int, Ints, Records | None]]:
+    def _chosen(self, numbers: Ranges) -> Iterator[tuple[Section, int, Ints, Records | None]]:
         """For each page that holds some: the number of its first record, their places in it, and all its records."""
         for index in np.flatnonzero(numbers.touches(self.edges[:-1], self.edges[1:])).tolist():
             section, base = self._sections[index], int(self.edges[index])
-            trail, wanted = section.trail(), numbers.window(base, base + section.records)
-            firsts = np.append(trail["page_record"].read(), section.records)
+            provenance, wanted = section.provenance(), numbers.window(base, base + section.records)
+            firsts = np.append(provenance["page_record"].read(), section.records)
             pages = np.flatnonzero(wanted.touches(firsts[:-1], firsts[1:]))
-            contents = self._pages(section, trail, pages, np.diff(firsts)[pages])
+            contents = self._pages(section, provenance, pages, np.diff(firsts)[pages])
             for page, records in zip(pages.tolist(), contents, strict=True):
                 yield section, base + firsts[page], wanted.window(firsts[page], firsts[page + 1]).numbers(), records
 
@@ -85,17 +86,17 @@ class PagedFile:
         return self.numbering == other.numbering and np.array_equal(self._digests(), other._digests())
 
     def _digests(self) -> Ints:
-        return np.concatenate([section.trail()["page_digest"].read() for section in self._sections])
+        return np.concatenate([section.provenance()["page_digest"].read() for section in self._sections])
 
     def number_at(self, record_id: int) -> int | None:
         """The number of the record that this id falls in. None if its page has changed, or there is no such record."""
         for section, base in reversed(list(zip(self._sections, self.edges.tolist(), strict=False))):
             if section.records and (not base or section.split.start <= record_id):
-                trail = section.trail()
-                page = int(trail["page_id"].search(np.array([record_id]), "right")[0]) - 1
+                provenance = section.provenance()
+                page = int(provenance["page_id"].search(np.array([record_id]), "right")[0]) - 1
                 if page >= 0:
-                    firsts = np.append(trail["page_record"].read(), section.records) + base
-                    (found,) = self.read(Runs.between(firsts[page], firsts[page + 1]))
+                    firsts = np.append(provenance["page_record"].read(), section.records) + base
+                    (found,) = self.read(Ranges.between(firsts[page], firsts[page + 1]))
                     return self._falls_in(found, record_id)
         return None
 
@@ -106,8 +107,10 @@ class PagedFile:
         past_the_end = page.numbers[at] == len(self) - 1 and record_id > page.ids[at] + len(page.texts[at].as_py())
         return None if past_the_end else int(page.numbers[at])
 
-    def _pages(self, section: Section, trail: Trail, pages: Ints, lengths: Ints) -> Iterator[Records | None]:
-        ids, digests = trail["page_id"].take(pages).tolist(), trail["page_digest"].take(pages).tolist()
+    def _pages(
+        self, section: Section, provenance: ProvenanceIndex, pages: Ints, lengths: Ints
+    ) -> Iterator[Records | None]:
+        ids, digests = provenance["page_id"].take(pages).tolist(), provenance["page_digest"].take(pages).tolist()
         # A compressed file can be entered only at its start, so it is read in one pass.
         breaks = [] if codec_of(self.url) else (np.flatnonzero(np.diff(pages) > 1) + 1).tolist()
         for start, stop in zip([0, *breaks], [*breaks, len(pages)], strict=True):
@@ -144,3 +147,44 @@ def _without_line_ends(lines: Lines, chosen: Ints) -> Binaries:
     cuts = offsets_of(lines).repeat(2)[1:]
     cuts[1::2] -= 1
     return take(binaries(cuts, bytes_of(lines)), 2 * chosen)
+
+
+def carry(reach: Reach, source: PagedFile, target: PagedFile) -> Reach:
+    """The records of `target` that overlap these of `source`, where both are readings of one file."""
+    if source.numbering == target.numbering:
+        return reach
+    source_ids, target_ids = _all_ids(source), _all_ids(target)
+    if source_ids is None or target_ids is None:
+        return Reach(Ranges.between(0, len(target)))
+
+    def overlapping(runs: Ranges) -> Ranges:
+        extents = Ranges(source_ids[runs.starts], source_ids[runs.stops])
+        return Ranges.of(np.flatnonzero(extents.touches(target_ids[:-1], target_ids[1:])))
+
+    found = reach.through(overlapping)
+    # A line that was left out for its length seems to belong to the record before it.
+    return Reach(found.possible) if any("max_line_bytes" in each.format.options for each in (source, target)) else found
+
+
+def same_records(numbers: Ranges, one: PagedFile, other: PagedFile) -> bool:
+    """Whether two readings of a path, at different times, are known to have found the same at these numbers."""
+    if one.same_content(other):
+        return True
+    if one.numbering[:2] != other.numbering[:2] or numbers.stops[-1] > len(other):
+        return False
+    ids = [[found.ids for found in each.read(numbers)] for each in (one, other)]
+    known = [[page for page in pages if page is not None] for pages in ids]
+    if list(map(len, known)) != list(map(len, ids)):
+        return False
+    return np.array_equal(np.concatenate(known[0]), np.concatenate(known[1]))
+
+
+def _all_ids(file: PagedFile) -> Ints | None:
+    """Then a value past them all. None if the file has changed."""
+    pages: Iterator[Ints | None] = (found.ids for found in file.read(Ranges.between(0, len(file))))
+    known = []
+    for ids in pages:
+        if ids is None:
+            return None
+        known.append(ids)
+    return np.concatenate([*known, [np.iinfo(np.int64).max]])

@@ -1,22 +1,70 @@
-"""A published job as a trace sees it: its stages' trails, its input files and its parts."""
+"""What traces have found out by replay. It is saved in the job's audit folder, since the output stays as it was signed.
 
+TASK.STAGE           the stage's refined spans
+TASK.STAGE.widened   its recorded spans were disproved; this has the columns of its provenance as one wide span
+confirmed-DIGEST     the steps with this digest were confirmed
+
+Each file is true by itself and appears whole, so of two traces at once either may win.
+
+A published job as a trace sees it: its stages' indexes, its input files and its parts.
+"""
+
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
+from blake3 import blake3
+
 from airflow_amr.model.job import InputFile, Split
-from airflow_amr.model.manifest import METADATA_FOLDER, OPTIONS_IN_LEDGER, AcceptedAttempt
+from airflow_amr.model.manifest import METADATA_FOLDER, OPTIONS_IN_LEDGER, REFINED_FOLDER, AcceptedAttempt
 from airflow_amr.model.recipe import Format, Recipe
 from airflow_amr.model.verdict import StageFinding
+from airflow_amr.provenance.column_file import HeldFile, pack
 from airflow_amr.provenance.files import PagedFile, Section
-from airflow_amr.provenance.saved import Saved
-from airflow_amr.provenance.trails import Trail, open_trail
+from airflow_amr.provenance.index import Columns, ProvenanceIndex, open_index
+from airflow_amr.storage.blobs import write_at_once
 from airflow_amr.storage.datasets import Dataset
-from airflow_amr.storage.filesystems import Storage
+from airflow_amr.storage.filesystems import Storage, real_url
 from airflow_amr.storage.formats import output_format
-from airflow_amr.storage.lines import Ints
-from airflow_amr.storage.links import real_url
+from airflow_amr.support.byte_strings import Ints
+
+log = logging.getLogger(__name__)
+
+_HEADER = b"AMRSPANS\x01"
+_UNREADABLE = (FileNotFoundError, NotADirectoryError, PermissionError)
+
+
+class Saved:
+    def __init__(self, storage: Storage, audit_folder: str) -> None:
+        self._storage, self._folder = storage, f"{audit_folder}/{REFINED_FOLDER}"
+        self._held: dict[str, ProvenanceIndex] = {}
+
+    @cached_property
+    def _names(self) -> set[str]:
+        with suppress(*_UNREADABLE):
+            return set(self._storage.list_names(self._folder))
+        return set()
+
+    def get(self, name: str) -> ProvenanceIndex | None:
+        """None too for a file that is damaged or of another version, since replays can make it again."""
+        if name in self._names and name not in self._held:
+            with suppress(*_UNREADABLE), self._storage.open_read(f"{self._folder}/{name}") as stream:
+                header, digest, data = stream.read(len(_HEADER)), stream.read(32), stream.read()
+                if header == _HEADER and digest == blake3(data).digest():
+                    self._held[name] = HeldFile(name, data).columns
+        return self._held.get(name)
+
+    def put(self, name: str, columns: Columns) -> None:
+        data = b"".join(pack(columns))
+        self._held[name] = HeldFile(name, data).columns
+        try:
+            self._storage.make_folder(self._folder)
+            write_at_once(self._storage, f"{self._folder}/{name}", _HEADER + blake3(data).digest() + data)
+        except OSError as error:
+            log.warning("What the replays showed is not saved, so the next trace will repeat them: %s", error)
 
 
 @dataclass(eq=False)
@@ -32,7 +80,7 @@ class TaskStage:
         return f"{self.attempt.task}.{self.finding.stage}"
 
     @property
-    def _widened(self) -> Trail | None:
+    def _widened(self) -> ProvenanceIndex | None:
         return self.job.saved.get(f"{self.name}.widened") if self.finding.exact else None
 
     @property
@@ -45,19 +93,19 @@ class TaskStage:
         self.job.saved.put(f"{self.name}.widened", {} if emission_numbers is None else {"source": [emission_numbers]})
 
     @cached_property
-    def _recorded(self) -> Trail:
-        assert self.finding.trail
-        return open_trail(self.job.storage, self.job.dataset.provenance, self.finding.trail)
+    def _recorded(self) -> ProvenanceIndex:
+        assert self.finding.provenance
+        return open_index(self.job.storage, self.job.dataset.provenance, self.finding.provenance)
 
     @property
-    def trail(self) -> Trail:
+    def provenance(self) -> ProvenanceIndex:
         return self._recorded | (self._widened or {})
 
     @cached_property
     def rows(self) -> int:
         manifest = self.job.manifest
-        if "partition_start" in self.trail:
-            return self.trail["partition_start"][-1]
+        if "partition_start" in self.provenance:
+            return self.provenance["partition_start"][-1]
         part = self.job.part_of.get(self.attempt.task)
         return 0 if part is None else manifest.parts[part].rows
 
@@ -108,7 +156,7 @@ class PublishedJob:
             assert part.pages
             file = InputFile(f"{self.output}/{part.name}", part.blob.size, part.modified, self.dataset.digest)
             whole = Split(file, 0, max(file.size, part.rows))  # whether its ids count bytes or rows
-            pages = partial(open_trail, self.storage, self.dataset.provenance, part.pages)
+            pages = partial(open_index, self.storage, self.dataset.provenance, part.pages)
             parts.append(PagedFile(self.storage, file.url, reader, [Section(whole, part.rows, pages)]))
         return parts
 
@@ -139,4 +187,4 @@ class PublishedJob:
 
 
 def _section(split: Split, mapper: TaskStage) -> Section:
-    return Section(split, mapper.finding.units, lambda: mapper.trail)
+    return Section(split, mapper.finding.units, lambda: mapper.provenance)

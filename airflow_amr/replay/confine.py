@@ -9,10 +9,17 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from airflow_amr.model.errors import OutageError, UsageError
+from airflow_amr.model.errors import UsageError
 from airflow_amr.replay import restrictions
-from airflow_amr.runtime.process import Confinement, Launch, Limits, Process, close_idle_supervisors
-from airflow_amr.runtime.reporter import Reporter
+from airflow_amr.runtime.program.process import (
+    Confinement,
+    ConfinementError,
+    Launch,
+    Limits,
+    Process,
+    Reporter,
+    close_idle_supervisors,
+)
 
 
 class Kind(NamedTuple):
@@ -85,10 +92,8 @@ def _failure(tried: Kind) -> str:
         launch = Launch(argv, folder, {"PATH": os.defpath}, 0, 1 << 20, Limits(), tried.around(folder, files))
         try:
             list(Process(launch, Reporter(b"reporter:"), lambda: None).output(iter(())))
-        except OutageError as error:
-            if not isinstance(error.__cause__, OSError):
-                raise
-            return str(error.__cause__.strerror)
+        except ConfinementError as error:
+            return error.refusal
         if (files / "written").exists():
             return "a test program could write outside its folder"
         return "" if (folder / "written").exists() else "a test program could not write in its folder"

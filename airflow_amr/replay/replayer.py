@@ -1,22 +1,39 @@
-"""Runs one stage of an attempt again, whole or on chosen units, through the workers' own runtime."""
+"""Runs one stage of an attempt again, whole or on chosen units, through the workers' own runtime.
 
+A stage's output in one form that can be compared, whether it was just printed or has been stored.
+
+A row of a part file is its line. A row of shuffled output is `key CR value LF`: no row can hold a CR of its own.
+
+Gives a confined replay a copy of the side files that it could not even read where they are.
+
+To read a database in WAL mode, SQLite creates two files beside it, wherever a link to it leads. A worker may do that in
+its unpacked bundle, and a replay may not.
+"""
+
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
-from airflow_amr.model.job import Order
+import pyarrow as pa
+
+from airflow_amr.model.errors import MalformedError, UsageError
+from airflow_amr.model.job import Job, Order, Segment
 from airflow_amr.model.receipt import Result
 from airflow_amr.model.value import Stage
 from airflow_amr.replay import confine
-from airflow_amr.replay.rows import as_rows
-from airflow_amr.replay.side_files import readable_in
 from airflow_amr.runtime.inputs import Feed, StageInput
-from airflow_amr.runtime.process import Limits
-from airflow_amr.runtime.program import ProgramRun
+from airflow_amr.runtime.program.process import Limits
+from airflow_amr.runtime.program.run import ProgramRun
+from airflow_amr.runtime.program.workspace import Workspace
+from airflow_amr.runtime.shuffle.entries import render
+from airflow_amr.runtime.shuffle.keys import Pairs, as_part_lines, split_pairs
 from airflow_amr.runtime.stage import run_stage
-from airflow_amr.runtime.workspace import Workspace
-from airflow_amr.storage.lines import Lines
+from airflow_amr.storage.blobs import segment_chunks
+from airflow_amr.storage.filesystems import Storage
+from airflow_amr.support.byte_strings import Lines, bytes_of, join, split_at_lf, whole_lines
 
 AUDITOR = "auditor"
 
@@ -49,3 +66,64 @@ class Replayer:
             confinement, files = confine.kind().around(folder, files), readable_in(folder, files)
         workspace = Workspace(self.order, AUDITOR, files, folder, self.limits, confinement)
         return ProgramRun(workspace, self.stage, self.scratch)
+
+
+KEY_END = b"\r"
+
+
+def as_rows(printed: Lines, job: Job, stage: Stage) -> Lines:
+    program = job.recipe.program(stage)
+    if not job.shuffles(stage):
+        return as_part_lines(printed, program, job.recipe.part_separator)
+    return pair_rows(split_pairs(printed, program))
+
+
+def pair_rows(pairs: Pairs) -> Lines:
+    return join(pairs.keys, KEY_END, pairs.values)
+
+
+def entry_rows(entries: pa.RecordBatch) -> Lines:
+    return split_at_lf(bytes_of(render(entries, KEY_END)))
+
+
+def part_rows(storage: Storage, segment: Segment) -> Iterator[Lines]:
+    try:
+        for data in whole_lines(segment_chunks(storage, segment), "a part file"):
+            if not data.endswith(b"\n"):
+                raise MalformedError("a part file has a line that does not end in LF")
+            yield split_at_lf(data)
+    except UsageError as error:
+        raise MalformedError("a part file has a line over the length limit") from error
+
+
+_SQLITE, _WAL_MODE = b"SQLite format 3\0", b"\2\2"
+_LEAST_PAGE_BYTES = 512
+
+
+def readable_in(folder: Path, files: Path) -> Path:
+    """The unpacked bundle itself or, if it holds such a database, a copy inside the replay's folder."""
+    if not (holders := _holding_a_database(files)):
+        return files
+    copy = folder / "files"
+    copy.mkdir()
+    for entry in files.iterdir():
+        if not entry.is_dir():  # a script may look for the database beside its own real path
+            shutil.copy2(entry, copy)
+        elif entry in holders:
+            shutil.copytree(entry, copy / entry.name, symlinks=True)
+        else:
+            (copy / entry.name).symlink_to(entry)
+    return copy
+
+
+@lru_cache(maxsize=64)  # an unpacked bundle never changes
+def _holding_a_database(files: Path) -> frozenset[Path]:
+    return frozenset(entry for entry in files.iterdir() if any(map(_is_in_wal_mode, (entry, *entry.rglob("*")))))
+
+
+def _is_in_wal_mode(path: Path) -> bool:
+    if not path.is_file() or path.stat().st_size % _LEAST_PAGE_BYTES:
+        return False
+    with path.open("rb") as stream:
+        header = stream.read(20)
+    return header.startswith(_SQLITE) and header[18:] == _WAL_MODE

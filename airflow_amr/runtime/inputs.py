@@ -14,18 +14,18 @@ from airflow_amr.model.job import InputFile, Order, Segment, Split
 from airflow_amr.model.receipt import Result
 from airflow_amr.model.recipe import Recipe
 from airflow_amr.model.value import Stage, value_digest
-from airflow_amr.runtime.keys import group_keys
-from airflow_amr.runtime.merge import Run, merge, with_order
-from airflow_amr.runtime.ordering import differs_from_previous
+from airflow_amr.runtime.shuffle.entries import read_entries, render, rows_of
+from airflow_amr.runtime.shuffle.keys import group_keys
+from airflow_amr.runtime.shuffle.sort import Run, merge, with_order
 from airflow_amr.storage import filesystems
-from airflow_amr.storage.entries import read_entries, render, rows_of
 from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.formats import Records, input_format
-from airflow_amr.storage.lines import (
+from airflow_amr.support.byte_strings import (
     Binaries,
     Ints,
     Lines,
     bytes_of,
+    differs_from_previous,
     offsets_of,
     take,
     to_arrow,

@@ -1,23 +1,30 @@
 """Runs one stage of a task from its input to its files. Workers and whole replays both come through here."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from airflow_amr.model.job import Job
-from airflow_amr.model.receipt import Result, StageReceipt
-from airflow_amr.model.value import Stage
+from airflow_amr.model.errors import DamagedError
+from airflow_amr.model.job import Job, Order
+from airflow_amr.model.receipt import PartitionList, Receipt, Result, StageReceipt
+from airflow_amr.model.value import Blob, Stage
 from airflow_amr.runtime.inputs import Batch, StageInput
-from airflow_amr.runtime.merge import block_bytes
-from airflow_amr.runtime.pairs import as_part_lines, split_pairs
-from airflow_amr.runtime.program import ProgramRun
-from airflow_amr.runtime.sort import Sorter
-from airflow_amr.storage.blobs import write_segments
-from airflow_amr.storage.entries import cut, encode, entries
-from airflow_amr.storage.lines import Bytes, Lines, bytes_of
-from airflow_amr.storage.spans import encode_spans
+from airflow_amr.runtime.program.run import ProgramRun
+from airflow_amr.runtime.program.spans import encode_spans
+from airflow_amr.runtime.shuffle.entries import cut, encode, entries
+from airflow_amr.runtime.shuffle.keys import as_part_lines, split_pairs
+from airflow_amr.runtime.shuffle.sort import Sorter, block_bytes
+from airflow_amr.storage.blobs import read_small, write_segments
+from airflow_amr.storage.filesystems import Storage
+from airflow_amr.support.byte_strings import Bytes, Lines, bytes_of
+from airflow_amr.support.signing import SigningKey, seal
+
+_MOST_BYTES_FOR_A_BLOB = 128
 
 
 def run_stage(job: Job, stage: Stage, run: ProgramRun, source: StageInput, folder: Path, scratch: Path) -> Result:
@@ -49,3 +56,47 @@ def run_stage(job: Job, stage: Stage, run: ProgramRun, source: StageInput, folde
     }
     receipt = StageReceipt(stage, source.digest, run.units, run.rows, output, spans if job.capture else {})
     return Result(str(folder), receipt)
+
+
+def list_partitions(result: Result) -> StageReceipt:
+    """The stage as a receipt gives it. If its output has several segments, their list is put in its local folder."""
+    receipt = result.receipt
+    if len(receipt.output) == 1:
+        return receipt
+    listed = PartitionList(receipt.output_name, receipt.output_size)
+    Path(result.folder, listed.name).write_bytes(encode_partitions(receipt))
+    return replace(receipt, output=(), partition_list=listed)
+
+
+def encode_partitions(receipt: StageReceipt) -> bytes:
+    return msgspec.json.encode(receipt.output, order="deterministic")
+
+
+def open_result(storage: Storage, job: Job, folder: str, receipt: StageReceipt, list_url: str = "") -> Result:
+    """The converse of `list_partitions`. Raises DamagedError unless the list is the one that the receipt names."""
+    if not (listed := receipt.partition_list):
+        return Result(folder, receipt)
+    url, count = list_url or f"{folder}/{listed.name}", job.segments_made(receipt.stage)
+    text = read_small(storage, url, listed.digest, _MOST_BYTES_FOR_A_BLOB * count)
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        found = replace(receipt, output=msgspec.json.decode(text, type=tuple[Blob, ...]), partition_list=None)
+        if (len(found.output), found.output_name, found.output_size) == (count, listed.digest, listed.output_size):
+            return Result(folder, found)
+    raise DamagedError(f"{url} does not list the task's {count:,} partitions", url)
+
+
+class WorkerSteps:
+    """The steps of an attempt at which a worker could cheat. A drill overrides them."""
+
+    def __init__(self, storage: Storage, order: Order, worker: str, scratch: Path) -> None:
+        self.storage, self.order, self.worker, self.scratch = storage, order, worker, scratch
+
+    def run_stage(self, stage: Stage, run: ProgramRun, source: StageInput, folder: Path) -> Result:
+        return run_stage(self.order.job, stage, run, source, folder, self.scratch)
+
+    def seal(self, receipt: Receipt, key: SigningKey | None) -> bytes:
+        subjects = {"order": receipt.order} | {stage.stage: stage.output_name for stage in receipt.stages}
+        return seal(receipt, subjects, key)
+
+    def leave(self, receipt: Receipt) -> None:
+        """The receipt is stored, and the worker can still write in its folder."""

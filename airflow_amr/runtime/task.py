@@ -18,16 +18,16 @@ from airflow_amr.model.errors import (
     UsageError,
 )
 from airflow_amr.model.job import Order
-from airflow_amr.model.receipt import Failure, Receipt, Result
+from airflow_amr.model.receipt import Failure, Receipt, Result, StageReceipt
 from airflow_amr.model.value import Blob, value_digest
-from airflow_amr.runtime.conduct import Conduct
 from airflow_amr.runtime.inputs import stage_input
-from airflow_amr.runtime.program import ProgramRun
-from airflow_amr.runtime.reporter import Reporter
-from airflow_amr.runtime.workspace import Workspace, unpack_bundle
+from airflow_amr.runtime.program.process import Reporter
+from airflow_amr.runtime.program.run import ProgramRun
+from airflow_amr.runtime.program.workspace import Workspace, unpack_bundle
+from airflow_amr.runtime.stage import WorkerSteps, list_partitions
 from airflow_amr.storage.blobs import store, store_new
 from airflow_amr.storage.filesystems import Storage, naming_full_disk
-from airflow_amr.storage.signing import SigningKey
+from airflow_amr.support.signing import SigningKey
 
 
 def run_task(
@@ -44,10 +44,11 @@ def run_task(
     """
     reporter = Reporter(order.job.recipe.reporter_prefix, order.mask)
     results: list[Result] = []
+    stages: tuple[StageReceipt, ...] = ()
     failure = None
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
         own = Path(name)
-        conduct = _conduct(storage, order, worker, own)
+        steps = _worker_steps(storage, order, worker, own)
         made, container = own / "made", own / "container"
         made.mkdir()
         container.mkdir()
@@ -60,11 +61,12 @@ def run_task(
                 for stage in order.stages:
                     source = stage_input(storage, order, stage, results[0] if results else None, own)
                     run = ProgramRun(workspace, stage, own, reporter, progress)
-                    results.append(conduct.run_stage(stage, run, source, made))
+                    results.append(steps.run_stage(stage, run, source, made))
+            stages = tuple(map(list_partitions, results))
             with ThreadPoolExecutor() as threads:  # closing a file on HDFS often waits half a second
                 list(threads.map(store, repeat(storage), list(made.iterdir()), repeat(order.folder)))
         except Exception as error:
-            results, failure = [], _failure(error)
+            stages, failure = (), _failure(error)
 
         def kept(data: bytes) -> Blob:
             return store_new(storage, [data], own, order.folder)
@@ -75,23 +77,23 @@ def run_task(
             order.attempt,
             value_digest(order.given({})),
             worker,
-            tuple(result.receipt for result in results),
+            stages,
             failure,
             stderr=kept(said.encode()) if said else None,
             counted=kept(msgspec.json.encode(reporter.counters)) if reporter.counters else None,
         )
-        sealed = kept(conduct.seal(receipt, key))
-        conduct.leave(receipt)
+        sealed = kept(steps.seal(receipt, key))
+        steps.leave(receipt)
     return sealed.digest
 
 
-def _conduct(storage: Storage, order: Order, worker: str, scratch: Path) -> Conduct:
+def _worker_steps(storage: Storage, order: Order, worker: str, scratch: Path) -> WorkerSteps:
     drill = order.job.drill
     if not (drill and worker in drill.workers and drill.target in order.stages):
-        return Conduct(storage, order, worker, scratch)
-    from airflow_amr.runtime.drill.cheat import Cheat
+        return WorkerSteps(storage, order, worker, scratch)
+    from airflow_amr.runtime.drill import CheatingSteps
 
-    return Cheat(storage, order, worker, scratch, drill)
+    return CheatingSteps(storage, order, worker, scratch, drill)
 
 
 def _failure(error: Exception) -> Failure:

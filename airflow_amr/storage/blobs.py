@@ -19,7 +19,7 @@ from airflow_amr.model.receipt import file_name
 from airflow_amr.model.value import Blob, digest_of
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.filesystems import Storage, naming_full_disk
-from airflow_amr.storage.lines import Bytes
+from airflow_amr.support.byte_strings import Bytes
 
 CHUNK_BYTES = 1 << 21
 MAX_SEGMENT_BYTES = 1 << 40
@@ -121,7 +121,7 @@ def read_small(storage: Storage, url: str, digest: str, limit: int) -> bytes:
     with _open_untrusted(storage, url) as stream:
         data = stream.read(limit + 1)
     if len(data) > limit:
-        raise DamagedError(f"{url} is larger than the limit of {limit >> 20} MiB", url)
+        raise DamagedError(f"{url} is larger than the limit of {limit:,} bytes", url)
     if digest_of(data) != digest:
         raise DamagedError(f"{url} does not match its digest", url)
     return data

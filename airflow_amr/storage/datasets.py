@@ -6,7 +6,7 @@ from airflow_amr.model.errors import MalformedError, UsageError
 from airflow_amr.model.manifest import MANIFEST_NAME, METADATA_FOLDER, Manifest
 from airflow_amr.model.value import digest_of
 from airflow_amr.storage.filesystems import Storage
-from airflow_amr.storage.signing import unseal
+from airflow_amr.support.signing import unseal
 
 
 class Dataset(NamedTuple):

@@ -1,4 +1,9 @@
-"""Files by URL. A local file's URL is its absolute path."""
+"""Files by URL. A local file's URL is its absolute path.
+
+Symbolic links give a local file several names. Wherever names are compared, they are compared as real paths.
+
+Keeps a storage failure from reading as anything else.
+"""
 
 import errno
 import getpass
@@ -11,8 +16,8 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from airflow_amr.model.errors import UsageError
-from airflow_amr.storage.hadoop_site import site_umask
+from airflow_amr.model.errors import OutageError, UsageError
+from airflow_amr.storage.hadoop_site import AclsDisabledError, site_umask
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -113,11 +118,11 @@ class Storage:
         serves = web.pop("serves", None)
         umask = site_umask(**rpc)
         if origin != serves and not scheme.endswith("webhdfs"):
-            from airflow_amr.storage.hdfs_rpc import RpcHdfs
+            from airflow_amr.storage.hdfs import RpcHdfs
 
             return RpcHdfs(origin, umask, **rpc)
 
-        from airflow_amr.storage.hdfs_web import WebHdfs
+        from airflow_amr.storage.webhdfs import WebHdfs
 
         if origin != serves and authority not in [urlsplit(endpoint).netloc for endpoint in web.get("endpoints", ())]:
             # Credentials go only to the servers that they were given for.
@@ -154,12 +159,10 @@ class Storage:
         filesystem, path = self.locate(url)
         try:
             filesystem.add_acl(path, entries)
-        except OSError as error:
-            if "dfs.namenode.acls.enabled" in str(error):
-                raise UsageError(
-                    f"Sharing {url} with {user} needs ACLs. Set dfs.namenode.acls.enabled, or publish as {user}."
-                ) from error
-            raise
+        except AclsDisabledError as error:
+            raise UsageError(
+                f"Sharing {url} with {user} needs ACLs. Set dfs.namenode.acls.enabled, or publish as {user}."
+            ) from error
 
     def open_read(self, url: str) -> IO[bytes]:
         filesystem, path = self.locate(url)
@@ -229,3 +232,23 @@ class Storage:
 
 LOCAL = Storage({})
 """For files on this machine, which need no credentials."""
+
+
+def real_url(url: str) -> str:
+    return os.path.realpath(url) if is_local(url) else url
+
+
+@contextmanager
+def storage_outages() -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise UsageError.of_denial(error) from error
+    except NotADirectoryError as error:
+        raise UsageError(f"{error.filename} cannot be used: a part of that path is a file, not a folder.") from error
+    except OSError as error:
+        raise OutageError(f"Storage failed: {error}. Nothing is lost; try again when it is mended.") from error
+
+
+def base_name(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2]

@@ -6,14 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from xml.etree import ElementInclude, ElementTree
 
-from airflow_amr.model.cluster import UMASK
 from airflow_amr.model.errors import UsageError
+
+UMASK = "fs.permissions.umask-mode"
 
 SITES = ("core-site.xml", "hdfs-site.xml", "mapred-site.xml", "yarn-site.xml")
 
 _REFERENCE = re.compile(r"\$\{([^${}\s]+)\}")
 _MAX_NESTING = 20
 _SYMBOLIC = r"([ugoa]*)([-=+])([rwx]*)"
+
+
+class AclsDisabledError(OSError):
+    """The site does not set dfs.namenode.acls.enabled."""
 
 
 def read_site(folder: Path, overrides: Mapping[str, str]) -> dict[str, str]:

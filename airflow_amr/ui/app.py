@@ -10,9 +10,8 @@ from starlette.exceptions import HTTPException as AnyHTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from airflow_amr.model.errors import AmrError, OutageError
-from airflow_amr.tracing import WithheldError
-from airflow_amr.ui import rendering
-from airflow_amr.ui.pages import findings, jobs, overview, records, runs, workers
+from airflow_amr.provenance.traversal import WithheldError
+from airflow_amr.ui import job_pages, record_pages, rendering, worker_pages
 from airflow_amr.ui.slices import Slices
 
 # The frame shares Airflow's origin, so a script that a record smuggled in would act as the user.
@@ -32,7 +31,7 @@ _OUT_OF_REACH = "The slice's ledger or storage cannot be reached. Try again when
 def create_app() -> FastAPI:
     app = FastAPI(openapi_url=None, dependencies=[Depends(requires_authenticated())])
     app.state.slices = Slices()
-    for page in (overview, runs, jobs, findings, records, workers):
+    for page in (job_pages, record_pages, worker_pages):
         app.include_router(page.router)
     app.get("/static/{name}")(_static)
     for error in (AnyHTTPException, RequestValidationError, AmrError):
@@ -49,17 +48,17 @@ def _static(name: str) -> Response:
 
 
 def _refuse(request: Request, error: Exception) -> Response:
-    visit = getattr(request.state, "visit", None)
+    viewer = getattr(request.state, "viewer", None)
     if isinstance(error, AnyHTTPException):
         status, detail = error.status_code, error.detail
     elif isinstance(error, RequestValidationError):
         status, detail = 422, " ".join(f"{each['loc'][-1]}: {each['msg']}." for each in error.errors())
     elif isinstance(error, OutageError):  # its message names the slice's servers
-        keeper = visit and visit.rights.keeps(request.query_params.get("slice", ""))
+        keeper = viewer and viewer.rights.keeps(request.query_params.get("slice", ""))
         status, detail = 503, str(error) if keeper else _OUT_OF_REACH
     else:
         status, detail = 403 if isinstance(error, WithheldError) else 409, str(error)
-    data = {"status": status, "detail": detail, "down": visit.down() if visit else []}
+    data = {"status": status, "detail": detail, "down": viewer.down() if viewer else []}
     return rendering.respond(request, "refusal", data, status)
 
 

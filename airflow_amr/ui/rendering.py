@@ -1,22 +1,108 @@
-"""Turns a page's data into HTML or JSON."""
+"""Addresses of our pages and of Airflow's, under whatever path Airflow is served at.
 
+Numbers, paths and records as a person reads them.
+
+Turns a page's data into HTML or JSON.
+"""
+
+import re
 from datetime import UTC, datetime
 from functools import cache
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, urlencode
 
 import jinja2
 import msgspec
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse
 
+from airflow_amr.history.job_queries import JobRow
 from airflow_amr.model.value import digest_of
 from airflow_amr.model.wording import plural
-from airflow_amr.ui import wording
-from airflow_amr.ui.drawing import bars, graph, timeline
-from airflow_amr.ui.links import Links
-from airflow_amr.ui.rights import NOT_A_KEEPER, REFUSALS
+from airflow_amr.ui.drawing import lay_out_bars, lay_out_graph, lay_out_timeline
 
+MOUNT = "/amr"
+
+
+def _segment(text: str) -> str:
+    return quote(text, safe="")
+
+
+class Links:
+    def __init__(self, root: str) -> None:
+        """`root` is the path that the pages are mounted at."""
+        self.root, self.airflow = root, root.removesuffix(MOUNT)
+
+    def page(self, /, *segments: str, **query: object) -> str:
+        given = urlencode({name: value for name, value in query.items() if value not in (None, "")}, doseq=True)
+        return f"{self.root}/{'/'.join(map(_segment, segments))}{'?' * bool(given)}{given}"
+
+    def job(self, slice_name: str, job_id: str, *segments: str, **query: object) -> str:
+        return self.page("jobs", job_id, *segments, slice=slice_name, **query)
+
+    def worker(self, slice_name: str, worker: str) -> str:
+        return self.page("worker", name=worker, slice=slice_name)
+
+    def shared(self, address: str) -> str:
+        """One of our pages inside Airflow's frame. Only the top-level view keeps its place in the address bar."""
+        return f"{self.airflow}/plugin/amr{address}"
+
+    def run(self, job: JobRow) -> str:
+        return f"{self._run(job)}/plugin/amr-run"
+
+    def task(self, job: JobRow, task_id: str) -> str:
+        mapped = f"/mapped/{job.map_index}" if job.map_index >= 0 else ""
+        return f"{self._run(job)}/tasks/{_segment(task_id)}{mapped}"
+
+    def _run(self, job: JobRow) -> str:
+        return f"{self.airflow}/dags/{_segment(job.dag_id)}/runs/{_segment(job.run_id)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.{2 if seconds < 1 else 1 if seconds < 10 else 0}f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
+
+
+def tail(text: str, length: int) -> str:
+    """Paths differ at their ends."""
+    return text if len(text) <= length else "…" + text[1 - length :]
+
+
+def last_names(path: str) -> str:
+    return "/".join(path.split("/")[-2:])
+
+
+def text_of(record: bytes) -> str:
+    """Bytes that are not UTF-8 are spelt out, so that two records that differ never look alike."""
+    return record.decode(errors="backslashreplace")
+
+
+def contrast(text: str, other: str) -> tuple[str, str, str]:
+    """The text in three parts, of which only the middle one differs from the other text."""
+    start = _shared_length(text, other)
+    end = len(text) - _shared_length(text[start:][::-1], other[start:][::-1])
+    return text[:start], text[start:end], text[end:]
+
+
+def _shared_length(text: str, other: str) -> int:
+    return len(commonprefix([text, other]))  # noqa: RUF071
+
+
+def pieces(text: str, wanted: str) -> list[tuple[str, bool]]:
+    """The text in pieces, each with whether it is what was searched for."""
+    split = re.split(f"({re.escape(wanted)})", text, flags=re.IGNORECASE) if wanted else [text]
+    return [(piece, index % 2 == 1) for index, piece in enumerate(split)]
+
+
+REFUSALS: dict[str, str] = {
+    "verdicts": "You need the right to read this DAG's task instances.",
+    "messages": "Messages need the right to read this DAG's task logs.",
+    "records": "Records and evidence need the rights to edit this DAG and to read its task logs.",
+}
+NOT_A_KEEPER = "This needs the rights to edit the slice's connection and all DAGs."
 STATIC = {path.name: path.read_bytes() for path in sorted(Path(__file__).with_name("static").iterdir())}
 
 
@@ -51,20 +137,20 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters |= {
         "number": "{:,}".format,
-        "duration": wording.duration,
+        "duration": duration,
         "plural": plural,
-        "tail": wording.tail,
-        "last_names": wording.last_names,
+        "tail": tail,
+        "last_names": last_names,
         "utc": lambda seconds: datetime.fromtimestamp(int(seconds), UTC),
     }
     templates.globals |= {
         "static_version": digest_of(b"".join(STATIC.values()))[:12],
         "zip": zip,
-        "pieces": wording.pieces,
-        "contrast": wording.contrast,
+        "pieces": pieces,
+        "contrast": contrast,
         "refusals": REFUSALS | {"keeper": NOT_A_KEEPER},
-        "lay_out_timeline": timeline.lay_out,
-        "lay_out_graph": graph.lay_out,
-        "lay_out_bars": bars.lay_out,
+        "lay_out_timeline": lay_out_timeline,
+        "lay_out_graph": lay_out_graph,
+        "lay_out_bars": lay_out_bars,
     }
     return templates

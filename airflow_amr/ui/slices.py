@@ -21,7 +21,7 @@ from airflow.utils.session import create_session
 
 from airflow_amr.hooks import AmrHook
 from airflow_amr.model.errors import AmrError
-from airflow_amr.slice.slice import Slice
+from airflow_amr.slice import Slice
 
 log = logging.getLogger(__name__)
 

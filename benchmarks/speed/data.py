@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_amr.storage.lines import bytes_of
+from airflow_amr.support.byte_strings import bytes_of
 
 DICTIONARY = Path("/usr/share/dictd/gcide.dict.dz")
 _BATCH = 50_000

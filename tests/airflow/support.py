@@ -4,7 +4,7 @@ import json
 import secrets
 import textwrap
 
-from tests.support import Bench
+from tests.bench import Bench
 
 PRELUDE = """
 import os

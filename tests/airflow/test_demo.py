@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support import REPOSITORY
+from tests.bench import REPOSITORY
 
 
 @pytest.mark.servers

@@ -4,7 +4,7 @@ from airflow_amr.hooks import AmrHook
 from airflow_amr.model.cluster import ClusterSettings
 from airflow_amr.model.errors import UsageError
 from airflow_amr.provider import CONNECTION_FIELDS
-from airflow_amr.storage.signing import SigningKey
+from airflow_amr.support.signing import SigningKey
 from tests.airflow.support import connection
 
 

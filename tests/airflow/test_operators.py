@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from airflow_amr.driver.recovery import catch_up
 from airflow_amr.ledger import tables, workers
 from airflow_amr.model.verdict import Policy
-from airflow_amr.slice.swap import catch_up
 from tests.airflow.support import connection
+from tests.bench import MAPPER, REDUCER, REPOSITORY, WORD_COUNT, cheating, count_words, prose
 from tests.canaries import CANARY, CANARY_MAPPER, CANARY_OPTIONS, canary_output, files_with
-from tests.support import MAPPER, REDUCER, REPOSITORY, WORD_COUNT, cheating, count_words, prose
 
 TEXT = prose(3000, vocabulary=500)
 PUBLISHED = ["_SUCCESS", "_amr", "part-00000"]
@@ -47,7 +47,7 @@ def test_word_count_of_a_dictionary_equals_an_independent_count(dags):
     run = run_example(dags, input=str(dags.write("gcide.txt", text)))
     assert run.state == "success"
     assert dags.lines() == count_words(text.decode(errors="surrogateescape"))
-    assert "this would have caught it with probability 0.9999" in run.log
+    assert "it would have noticed with probability 0.9999" in run.log
 
 
 @pytest.mark.parametrize(("stage", "how"), [("mapper", "drop"), ("mapper", "invent"), ("reducer", "alter")])
@@ -66,7 +66,7 @@ def test_an_audit_that_does_not_pass_fails_without_retries_and_shows_no_record(d
     )
     assert run.states == {"count.job": "success", "count.audit": "failed", "downstream": "upstream_failed"}
     assert run.tries["count.audit"] == 1
-    assert "nobody is blamed" in run.log
+    assert "No worker is blamed" in run.log and '`replay="unconfined"`' in run.log and "The job is blocked" in run.log
     assert not (dags.folder / "out").exists()
     assert run.returned("count.audit") is None
     told = run.log + json.dumps(run.xcoms)
@@ -114,7 +114,7 @@ def test_an_unaudited_job_publishes_by_itself_and_says_so(dags):
         "downstream(audited_job('count', audit=False, outlets=[Asset('plain')], deferrable=True, **COUNT).output)"
     )
     assert (run.returned("downstream"), dags.lines()) == (PUBLISHED, count_words(TEXT))
-    assert "The output is unaudited." in run.log
+    assert "The output is unaudited:" in run.log
     assert "Counter Words: Maps = 2" in run.log
     ((extra,),) = dags.airflow.sql("select extra from asset_event where source_dag_id = ?", run.dag_id)
     assert (json.loads(extra)["verdict"], json.loads(extra)["accountability"]) == ("unaudited", None)
@@ -159,7 +159,7 @@ INTERRUPTED = """
     def interrupt(context):
         import signal, sqlite3
         from airflow_amr.ledger.database import Ledger
-        from airflow_amr.slice import publication, swap
+        from airflow_amr.publish import committer, staging
         real, execute, down = {function}, Ledger._execute_on_sqlite, []
         def execute_unless_down(*arguments):
             if down:
@@ -170,7 +170,7 @@ INTERRUPTED = """
             Path(HERE, "landed").touch()
             {interruption}
             return result
-        patch("airflow_amr.slice.{function}", interrupted).start()
+        patch("airflow_amr.publish.{function}", interrupted).start()
         patch.object(Ledger, "_execute_on_sqlite", execute_unless_down).start()
     audit_args = {{"pre_execute": interrupt, "execution_timeout": timedelta(minutes=10)}}
     audited_job("count", overwrite=True, outlets=[Asset("counts")], audit_args=audit_args, **COUNT) >> undo
@@ -182,7 +182,7 @@ INTERRUPTED = """
     ["context['task'].on_kill()", "signal.raise_signal(signal.SIGALRM)", "down.append(True)"],
     ids=["kill", "timeout", "ledger"],
 )
-@pytest.mark.parametrize(("function", "published"), [("publication._Staging.fill", False), ("swap.Swap.commit", True)])
+@pytest.mark.parametrize(("function", "published"), [("staging.Staging.fill", False), ("committer.Swap.commit", True)])
 def test_an_interrupted_audit_succeeds_exactly_if_it_has_published(dags, interruption, function, published):
     dags.word_count("old\n")
     dags.run(WORD_COUNT)
@@ -211,7 +211,7 @@ def test_a_job_is_refused_where_replays_cannot_be_confined_unless_it_or_its_slic
     )
     assert [run.states[name] for name in ("refused.job", "own.audit", "slices.audit")] == ["failed", *["success"] * 2]
     assert (run.tries["refused.job"], job_states(dags)) == (1, ["published"] * 2)
-    assert 'set replay="unconfined"' in run.log
+    assert 'use `replay="unconfined"`' in run.log
 
 
 def test_an_audit_that_finds_another_ledger_gives_advice(dags):
@@ -345,7 +345,9 @@ def test_the_sensor_waits_for_enough_accountability(dags):
     """)
     assert run.returned("enough") == str(dags.folder / "out")
     assert [run.states[name] for name in ("poked", "deferred", "soft")] == ["failed", "failed", "skipped"]
-    assert f"Waited 0.5 s for {dags.folder}/out, and its accountability is 0.99, below 0.9999." in run.log
+    assert (
+        f"Waited 0.5 s for {dags.folder}/out, and it was audited with an accountability of 0.99, and 0.9999" in run.log
+    )
     assert run.tries["deferred"] == 1
 
 
@@ -358,7 +360,7 @@ def test_by_default_the_sensor_refuses_an_audit_for_a_higher_tamper_rate(dags):
         AuditedDatasetSensor(task_id="lenient", tamper_rate=0.6, **wait)
     """)
     assert run.states == {"default": "failed", "lenient": "success"}
-    assert "a tamper rate of 0.6, above 0.01" in run.log
+    assert "a tamper rate of 0.6, and 0.01 or less" in run.log
 
 
 def test_the_sensor_waits_through_an_outage(dags):

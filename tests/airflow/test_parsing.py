@@ -8,8 +8,9 @@ import pytest
 from airflow.sdk import DAG, Asset, task
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.operators import AuditOperator, StreamingMapReduceOperator, audited_job
 from airflow_amr.operators.arguments import command_words
+from airflow_amr.operators.audit import AuditOperator, audited_job
+from airflow_amr.operators.streaming import StreamingMapReduceOperator
 from airflow_amr.planning.dialect import parse
 from airflow_amr.sensors import AuditedDatasetSensor
 from airflow_amr.storage.filesystems import LOCAL
@@ -91,7 +92,7 @@ def test_typed_arguments_give_the_request_that_the_command_gives():
         ({"drill": {"workers": ["local-1"], "rat": 1}}, "no 'rat'"),
         ({"replay": "sometimes"}, "replay is"),
         ({"replay": False, "audit_args": {"replay": True}}, "different values"),
-        ({"accountability": 99.99}, "probability"),
+        ({"accountability": 99.99}, "chance of catching"),
         ({"tamper_rate": "1%"}, "give a number"),
         ({"shards": 0}, "shards"),
         ({"deadline": "soon"}, "deadline"),

@@ -11,14 +11,13 @@ import pytest
 import requests
 from sqlalchemy import URL
 
+from airflow_amr.driver.loop import finish
+from airflow_amr.driver.report import report
 from airflow_amr.model.errors import UsageError
-from airflow_amr.slice.loop import finish
-from airflow_amr.slice.report import report
-from airflow_amr.slice.settings import Settings
-from airflow_amr.slice.slice import Slice
-from airflow_amr.storage.signing import SigningKey
+from airflow_amr.slice import Settings, Slice
+from airflow_amr.support.signing import SigningKey
 from tests.airflow.support import connection, write_dag
-from tests.support import MAPPER, WORD_COUNT, Bench, cheating, count_words, prose
+from tests.bench import MAPPER, WORD_COUNT, Bench, cheating, count_words, prose
 from tools import postgres
 from tools.airflow_home import AirflowHome, wait_until
 

@@ -2,7 +2,7 @@
 
 from airflow_amr.ledger import attempts, workers
 from airflow_amr.model.verdict import Policy
-from tests.support import WORD_COUNT, prose
+from tests.bench import WORD_COUNT, prose
 
 QUICK = Policy(0.999999, 0.1)
 """Draws 132 units, so a task of a thousand is sampled."""

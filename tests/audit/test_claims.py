@@ -4,9 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from airflow_amr.audit.claims import claim
+from airflow_amr.audit.sample import claim
 from airflow_amr.storage.blobs import blob_of
-from airflow_amr.storage.columns import ScratchColumn
+from airflow_amr.support.columns import ScratchColumn
 
 
 @pytest.mark.parametrize("shuffled", [False, True])

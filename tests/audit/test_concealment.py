@@ -3,13 +3,13 @@
 import msgspec
 import sqlalchemy as sa
 
+from airflow_amr.driver import dispatch
+from airflow_amr.driver.loop import audit_share, finish, run_tasks
+from airflow_amr.driver.tracking import TrackedJob
 from airflow_amr.ledger import tables
 from airflow_amr.model.verdict import Policy
-from airflow_amr.slice import dispatch
-from airflow_amr.slice.loop import audit_share, finish, run_tasks
-from airflow_amr.slice.tracking import TrackedJob
 from tests.audit.support import QUICK, TEXT
-from tests.support import WORD_COUNT
+from tests.bench import WORD_COUNT
 
 
 def seeds(bench):

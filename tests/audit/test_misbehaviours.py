@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from airflow_amr.audit.evidence import CheckedEvidence
 from airflow_amr.audit.judge import SAMPLE_MISSED
-from airflow_amr.model.drill import MISBEHAVIOURS, Drill
+from airflow_amr.driver.loop import finish, run_tasks
+from airflow_amr.driver.report import report
+from airflow_amr.evidence import CheckedEvidence
 from airflow_amr.model.errors import AuditError, UsageError
+from airflow_amr.model.job import MISBEHAVIOURS, Drill
 from airflow_amr.model.verdict import Policy
-from airflow_amr.slice.loop import finish, run_tasks
-from airflow_amr.slice.report import report
 from tests.audit.support import (
     COMBINED,
     MAP_ONLY,
@@ -23,7 +23,7 @@ from tests.audit.support import (
     numbered,
     standings,
 )
-from tests.support import WORD_COUNT, count_words
+from tests.bench import WORD_COUNT, count_words
 
 CHEAT = "local-0"
 EVERY_STAGE = pytest.mark.parametrize("stage", ["map", "combine", "reduce"])
@@ -115,10 +115,12 @@ for key, lines in itertools.groupby(sys.stdin, lambda line: line.split()[0]):
     text = "".join(f"k{number // 2}\t{number}\n" for number in range(3000))
     bench.word_count(text, ECHO, last_value)
     outcome = drill(bench, "reorder", rate=0.5, expected=sorted(text.encode().splitlines()[1::2]))
-    assert "the same rows in another order" in convicted(bench, outcome)[0]
+    assert "the same lines in another order" in convicted(bench, outcome)[0]
 
 
-@pytest.mark.parametrize(("stage", "breach"), [("map", "belongs in another"), ("combine", "out of its partition")])
+@pytest.mark.parametrize(
+    ("stage", "breach"), [("map", "belongs in another"), ("combine", "from one partition to another")]
+)
 def test_wrong_partition(bench, stage, breach):
     reason, _ = convicted(bench, drill(bench, "wrong-partition", stage), stage)
     # If as many rows happen to leave each partition as enter it, the scan holds and the replay finds them.
@@ -132,7 +134,7 @@ def test_false_spans(bench):
     assert (lied.outcome, lied.method, lied.exact, honest.method) == ("passed", "whole", True, "sample")
     assert outcome.convicted == []
     truth = bench.run(WORD_COUNT, QUICK, overwrite=True).attempts[0].verdict.stages[0]
-    assert lied.trail == truth.trail
+    assert lied.provenance == truth.provenance
 
 
 def test_one_wide_span(bench):
@@ -163,7 +165,7 @@ def test_a_cheating_combiner(bench):
 
 
 def test_a_reducer_that_ignores_a_map(bench):
-    assert "units of input where there are" in convicted(bench, drill(bench, "ignore-map"), "reduce")[0]
+    assert "groups of input where there are" in convicted(bench, drill(bench, "ignore-map"), "reduce")[0]
 
 
 @pytest.mark.parametrize("stage", ["map", "reduce"])
@@ -194,7 +196,7 @@ def test_a_stale_receipt(bench):
 
 @EVERY_STAGE
 def test_a_hostile_file(bench, stage):
-    assert "break the format's rules" in convicted(bench, drill(bench, "hostile-file", stage), stage)[0]
+    assert "are malformed" in convicted(bench, drill(bench, "hostile-file", stage), stage)[0]
 
 
 def test_a_hostile_path(bench):
@@ -206,7 +208,7 @@ def test_collusion(bench):
     bench.word_count(text := numbered(2000), ECHO)
     command = f"-D mapreduce.job.maps=1 {MAP_ONLY}"
     outcome = drill(bench, "collude", command=command, workers=("local-0", "local-1"), expected=lines_of(text))
-    first, second = (attempt.receipt.stages[0].output for attempt in having(outcome, "wrong"))
+    first, second = (attempt.receipt.stages[0].output_name for attempt in having(outcome, "wrong"))
     assert first == second
     assert outcome.convicted == ["local-0", "local-1"]
 
@@ -214,7 +216,7 @@ def test_collusion(bench):
 def test_collusion_of_every_worker(bench):
     bench.word_count(TEXT)
     everyone = Drill(tuple(f"local-{number}" for number in range(20)), "collude", 0.1)
-    with pytest.raises(AuditError, match="nobody is blamed"):
+    with pytest.raises(AuditError, match="No worker is blamed"):
         bench.run(f"-D mapreduce.job.maps=1 {WORD_COUNT}", QUICK, drill=everyone)
     assert not (bench.folder / "out").exists()
     assert bench.last_report().convicted == []
@@ -237,8 +239,8 @@ def test_a_drill_that_slips_past_its_sample_still_publishes_the_right_output(ben
 @pytest.mark.parametrize(
     ("rehearsal", "policy", "message"),
     [
-        (Drill((CHEAT,)), None, "nothing would catch that"),
-        (Drill((CHEAT,)), Policy(replay={"map": "off"}), "nothing would catch that"),
+        (Drill((CHEAT,)), None, "the false lines would be published"),
+        (Drill((CHEAT,)), Policy(replay={"map": "off"}), "the false lines would be published"),
         (Drill((CHEAT,), "cheating-combiner"), QUICK, "which this job lacks"),
     ],
 )
@@ -253,7 +255,7 @@ def test_turning_replays_off_after_a_drill_has_run_publishes_nothing(bench):
     bench.word_count("a\n" * 10)
     job_id = bench.submit(WORD_COUNT, drill=Drill((CHEAT,)))
     run_tasks(bench.amr, job_id)
-    with pytest.raises(UsageError, match="nothing would catch that"):
+    with pytest.raises(UsageError, match="the false lines would be published"):
         finish(bench.amr, job_id, Policy(replay={"map": "off"}))
     assert not (bench.folder / "out").exists()
 

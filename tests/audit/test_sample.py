@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from airflow_amr.audit.sample import HEAVY_UNIT_BYTES, draw, shuffled_twice
 from airflow_amr.model.value import value_digest
 from airflow_amr.model.verdict import Policy
-from airflow_amr.storage.columns import BLOCK_LENGTH, Column
+from airflow_amr.support.columns import BLOCK_LENGTH, Column
 
 
 class Bounds(Column):

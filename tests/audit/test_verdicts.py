@@ -6,19 +6,19 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from airflow_amr.audit.auditor import audit_attempt
+from airflow_amr.audit.judge import audit_attempt
+from airflow_amr.driver.loop import finish, run_tasks
+from airflow_amr.driver.report import report
+from airflow_amr.history import standing
 from airflow_amr.ledger import attempts, tables, workers
 from airflow_amr.model.errors import AuditError
 from airflow_amr.model.verdict import Policy, StageFinding, Verdict
-from airflow_amr.runtime.drill.output import Output
-from airflow_amr.slice import standing
-from airflow_amr.slice.loop import finish, run_tasks
-from airflow_amr.slice.report import report
+from airflow_amr.runtime.drill import StageOutput
 from airflow_amr.storage.filesystems import LOCAL
-from airflow_amr.storage.signing import seal
+from airflow_amr.support.signing import seal
 from benchmarks.attempts import HonestAttempt, python
 from tests.audit.support import MAP_ONLY, QUICK, having, numbered, standings
-from tests.support import MAPPER, REDUCER, WORD_COUNT, cheating, count_words, prose
+from tests.bench import MAPPER, REDUCER, WORD_COUNT, cheating, count_words, prose
 
 ECHO = "import sys\nfor line in sys.stdin:\n    sys.stdout.write(line)\n"
 SHUFFLING = """
@@ -35,7 +35,7 @@ def run(folder, source, stage="map"):
 
 
 def verdict_on(attempt, receipt=None, policy=QUICK):
-    return audit_attempt(attempt.case(policy, "seed", receipt), LOCAL, Path(attempt.order.job.work)).verdict
+    return audit_attempt(attempt.request(policy, "seed", receipt), LOCAL, Path(attempt.order.job.work)).verdict
 
 
 def summary(verdict):
@@ -44,7 +44,7 @@ def summary(verdict):
 
 
 def without_a_row(attempt, row=7):
-    output = Output.read(attempt.order.job, attempt.results[-1], Path(attempt.order.folder)).with_copies([row], 0)
+    output = StageOutput.read(attempt.order.job, attempt.results[-1], Path(attempt.order.folder)).with_copies([row], 0)
     return replace(attempt.receipt, stages=(output.write(Path(attempt.order.folder)).receipt,))
 
 
@@ -52,9 +52,10 @@ def test_a_sample_that_matches_passes_and_says_what_it_rules_out(tmp_path):
     verdict = verdict_on(run(tmp_path, ECHO))
     assert summary(verdict) == ("passed", "sample", True)
     assert verdict.words() == (
-        "Had 10% of this task's records been mishandled, or 10% of its rows been false, this would have caught it with "
-        f"probability 0.999999, if the mapper keeps no state between records; {verdict.stages[0].replayed} of 2,000 "
-        "replayed."
+        "The auditor ran the mapper again on a secret sample of the task's records, and got the same output. Had 10% "
+        "of the records been handled wrongly, or 10% of the output lines been false, it would have noticed with "
+        "probability 0.999999. That assumes that the mapper carries nothing over from one record to the next. "
+        f"{verdict.stages[0].replayed} of 2,000 records replayed."
     )
 
 
@@ -83,7 +84,7 @@ def test_output_whose_order_varies_is_still_wrong_as_a_multiset(tmp_path):
 def test_replays_that_differ_are_unverifiable(tmp_path):
     verdict = verdict_on(run(tmp_path, f"import time\n{ECHO}print(int(time.time()) % 2, time.time())"))
     assert verdict.outcome == "unverifiable"
-    assert "depends on something besides its input" in verdict.words()
+    assert "printed different output on two runs with the same input" in verdict.words()
 
 
 def test_changed_input_is_unverifiable(tmp_path):
@@ -120,12 +121,12 @@ def test_one_wrong_record_is_caught_at_an_accountability_of_one(tmp_path):
     attempt = run(tmp_path, ECHO)
     receipt = without_a_row(attempt)
     assert verdict_on(attempt, receipt, Policy(0.5, 0.5)).outcome == "passed"
-    assert verdict_on(attempt, receipt, Policy(1)).words().endswith("Its rows: 1 dropped.")
+    assert verdict_on(attempt, receipt, Policy(1)).words().endswith("the worker dropped 1 line.")
 
 
 def test_an_unverifiable_job_publishes_nothing_and_blames_nobody(bench):
     bench.word_count(SMALL, f"import os\n{MAPPER}print(os.urandom(8).hex(), 1, sep='\\t')")
-    with pytest.raises(AuditError, match="unverifiable, and nobody is blamed"):
+    with pytest.raises(AuditError, match=r"`mapper.py` printed different output .* No worker is at fault"):
         bench.run(WORD_COUNT)
     assert not (bench.folder / "out").exists()
     assert standings(bench) == {}
@@ -179,10 +180,10 @@ def test_quarantine_never_takes_the_last_workers_silently(bench, monkeypatch, ca
     monkeypatch.setattr(bench.amr.engine, "workers", lambda: frozenset({"local-0", "local-1"}))
     bench.word_count(SMALL, cheating(MAPPER, "alter"))
     bench.run(WORD_COUNT)
-    assert "Quarantine leaves only local-0" in caplog.text
+    assert "leaves only local-0" in caplog.text
 
     monkeypatch.setattr(bench.amr.engine, "workers", lambda: frozenset({"local-1"}))
-    with pytest.raises(AuditError, match=r"No worker is left.*quarantined: local-1.*amr workers release"):
+    with pytest.raises(AuditError, match=r"No worker is left.*in quarantine: local-1.*amr workers release"):
         bench.run(WORD_COUNT, overwrite=True)
 
 
@@ -209,5 +210,5 @@ def test_a_verdict_that_comes_later_leaves_an_attempt_damaged(bench):
     sealed = seal(verdict, {}, bench.amr.key)
     with bench.amr.ledger.writing() as db:
         db.execute(tables.attempts.update().values(state="damaged"))
-        assert attempts.record_verdict(db, job_id, attempt, sealed, verdict, None, 1).state == "damaged"
+        assert attempts.record_verdict(db, job_id, attempt, sealed, verdict, "", None, 1).state == "damaged"
     assert report(bench.amr, job_id).attempts[0].state == "damaged"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_amr.audit import claims
+from airflow_amr.audit.sample import ClaimedSpans
 from benchmarks.detection import POINTS, Point, audit_honest, measure
 from benchmarks.honest_programs import PROGRAMS
 
@@ -17,7 +17,7 @@ def test_the_default_policy_catches_every_one_of_a_few_bursts(tmp_path):
 
 
 def test_the_benchmark_would_notice_an_audit_that_compared_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(claims.ClaimedSpans, "matches", lambda *_: True)
+    monkeypatch.setattr(ClaimedSpans, "matches", lambda *_: True)
     assert not measure(POINTS[1], 20, tmp_path).keeps_the_promise
 
 

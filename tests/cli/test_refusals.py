@@ -4,14 +4,14 @@ import shlex
 
 import pytest
 
+from airflow_amr.driver.preflight import check_job
+from airflow_amr.driver.submit import read_command
+from airflow_amr.history import standing
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.manifest import Owner
 from airflow_amr.model.verdict import Policy, replay_modes
 from airflow_amr.replay import confine
-from airflow_amr.slice import standing
-from airflow_amr.slice.check import check_job
-from airflow_amr.slice.submission import read_command
-from tests.support import Bench
+from tests.bench import Bench
 from tools.crashes import COPY
 
 
@@ -32,10 +32,10 @@ def test_run_and_check_refuse_the_same_jobs_in_the_same_words(bench):
     refusals = {
         to("published"): "already exists",
         to("published/inner"): "inside the published output",
-        to("leased"): "is leased to task nightly",
+        to("leased"): "Another job is writing the output",
         to("thesis") + " --overwrite": "which no job wrote",
         to("thesis/draft.tex/out"): "a part of that path is a file",
-        to("memory://out"): "needs atomic renames",
+        to("memory://out"): "cannot do in one step",
         COPY + " --drill drop --drill-worker locl-0": "named locl-0. Name one of these instead: local-0, local-2",
         COPY + " --drill drop --drill-worker local-1": "local-1 is in quarantine",
         COPY + " --drill drop --drill-worker local-3": "no task would go to local-3",
@@ -50,7 +50,7 @@ def test_run_and_check_refuse_the_same_jobs_in_the_same_words(bench):
 
 def test_a_confined_stage_is_refused_where_replays_cannot_be_confined(bench, monkeypatch):
     monkeypatch.setattr(confine, "why_not", lambda: "This system has no way.")
-    refusal = r'This system has no way\..*replay="unconfined" \(amr run --replay unconfined\)'
+    refusal = r"This system has no way\..*`--replay unconfined`"
     with pytest.raises(UsageError, match=refusal):
         bench.submit(COPY)
     with pytest.raises(UsageError, match=refusal):
@@ -72,7 +72,7 @@ def test_in_the_wrong_home_a_command_names_it_and_makes_nothing(bench, command):
     wrong = bench.folder / "wrong"
     done = bench.cli(*command.split(), env={"AMR_HOME": str(wrong)})
     assert (done.returncode, done.stdout) == (2, "")
-    assert f"slice in {wrong}" in done.stderr
+    assert f"home folder {wrong}" in done.stderr
     assert not wrong.exists()
 
 
@@ -80,7 +80,7 @@ def test_check_needs_no_slice_and_makes_none(bench):
     absent = bench.folder / "absent"
     done = bench.cli("check", *shlex.split(COPY), "--drill", "drop", env={"AMR_HOME": str(absent)})
     assert done.returncode == 0
-    assert f"the slice in {absent}, where no job has run yet" in done.stdout
+    assert f"the home folder {absent}, where no job has run yet" in done.stdout
     assert not absent.exists()
 
 
@@ -91,7 +91,7 @@ def test_a_machine_that_has_only_the_ledgers_url_reads_it_without_making_a_home(
         for command in ("key", "verify out", "workers", "gc"):
             done = bench.cli(*command.split(), env={"AMR_HOME": str(absent), "AMR_LEDGER_URL": url})
             assert done.returncode == 0
-            assert f"the slice in {absent}" in done.stdout + done.stderr
+            assert f"the home folder {absent}" in done.stdout + done.stderr
     assert not absent.exists()
 
 

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 from airflow_amr.cli.main import app
 from airflow_amr.ledger import chain, keys
 from airflow_amr.model.errors import AuditError, UsageError
-from airflow_amr.storage.signing import SigningKey
-from tests.support import MAPPER, WORD_COUNT, Bench, cheating, count_words, prose
+from airflow_amr.support.signing import SigningKey
+from tests.bench import MAPPER, WORD_COUNT, Bench, cheating, count_words, prose
 
 TEXT = prose(300)
 
@@ -68,7 +68,7 @@ def test_exit_codes(copy):
         (lambda out: (out / "_amr/statements.jsonl").write_text(""), "statements.jsonl does not match"),
         (lambda out: next(out.glob("_amr/" + "?" * 64)).write_text("x"), "does not match its digest"),
         (lambda out: (out / "_amr/manifest.json").write_text("{}"), "envelope has been changed"),
-        (lambda out: shutil.rmtree(out / "_amr"), "nothing vouches for it"),
+        (lambda out: shutil.rmtree(out / "_amr"), "not an output that a job published"),
     ],
 )
 def test_a_changed_output_fails(copy, spoil, breach):
@@ -146,13 +146,16 @@ def test_what_an_old_key_signed_verifies_after_rotation(copy):
         assert "verifies" in amr("verify", target, "--key", "all.pem")
     with pytest.raises(AuditError, match="valid signature"):
         amr("verify", "later", "--key", "old.pem")
-    with Bench(copy, signing_key=old_private) as bench, pytest.raises(UsageError, match="retired"):
+    with Bench(copy, signing_key=old_private) as bench, pytest.raises(UsageError, match="has been replaced"):
         bench.run(WORD_COUNT, overwrite=True)
 
 
 def test_a_second_slice_on_one_ledger_is_refused_and_the_same_slice_elsewhere_is_not(copy):
     shared = {"ledger_url": f"sqlite:///{copy}/home/ledger.db"}
-    with Bench(copy / "tenant", **shared) as bench, pytest.raises(UsageError, match="slices share no ledger"):
+    with (
+        Bench(copy / "tenant", **shared) as bench,
+        pytest.raises(UsageError, match="already used with another signing key"),
+    ):
         bench.word_count("a\n")
         bench.run(WORD_COUNT)
     with Bench(copy / "twin", signing_key=Path("home/auditor.key").read_text(), **shared) as bench:

@@ -2,7 +2,8 @@ import secrets
 
 import pytest
 
-from tests.cluster.support import ClusterBench, Gate
+from tests.cluster.support import ClusterBench
+from tests.engines.gate import Gate
 from tools.cluster.fixtures import cluster, hdfs_folder
 
 __all__ = ["cluster", "hdfs_folder"]

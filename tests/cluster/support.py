@@ -2,17 +2,14 @@
 
 import secrets
 import shutil
-import textwrap
-import time
 
 import requests
 
-from airflow_amr.engines.hadoop.conf import write_properties
+from airflow_amr.driver.loop import finish
+from airflow_amr.engines.hadoop.client import write_properties
 from airflow_amr.ledger import workers
-from airflow_amr.model.cluster import UMASK
-from airflow_amr.slice.loop import finish
-from airflow_amr.storage.hadoop_site import read_site
-from tests.support import Bench
+from airflow_amr.storage.hadoop_site import UMASK, read_site
+from tests.bench import Bench
 from tools.cluster.layout import STORAGE
 
 MAP_ONLY = "-mapper 'python3 mapper.py' -files mapper.py -numReduceTasks 0"
@@ -83,37 +80,3 @@ def modes(url):
 
 def master_host(application):
     return application["amHostHttpAddress"].partition(":")[0]
-
-
-def wait_for(condition, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.2)
-    return found
-
-
-class Gate:
-    """Holds a program on its worker, silent, until the test lets it go on."""
-
-    def __init__(self, folder):
-        self._folder = folder / "gate"
-        self._folder.mkdir()
-
-    def before(self, program):
-        prelude = f"""
-            import os, pathlib, time
-            gate = pathlib.Path({str(self._folder)!r})
-            if os.environ["AMR_WORKER"] != "auditor":
-                (gate / os.environ["AMR_WORKER"]).write_text(str(os.getpid()))
-                while not (gate / "open").exists():
-                    time.sleep(0.1)
-        """
-        return textwrap.dedent(prelude) + program
-
-    def waiting(self):
-        """The process id of a program on each host that has reached the gate."""
-        return {path.name: int(pid) for path in self._folder.glob("node*") if (pid := path.read_text())}
-
-    def open(self):
-        (self._folder / "open").touch()

@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from airflow_amr.storage import filesystems
-from tests.cluster.support import wait_for
-from tests.support import REPOSITORY, count_words, prose
+from tests.bench import REPOSITORY, count_words, prose
+from tests.engines.gate import wait_for
 from tools.airflow_home import AirflowHome
 from tools.cluster.layout import STORAGE
 

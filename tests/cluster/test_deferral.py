@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.airflow.support import write_dag
-from tests.support import MAPPER, prose
+from tests.bench import MAPPER, prose
 from tools.airflow_home import AirflowHome
 
 pytestmark = [pytest.mark.cluster, pytest.mark.servers]

@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from airflow_amr.driver.loop import finish, stop
+from airflow_amr.driver.report import report
 from airflow_amr.model.errors import AuditError, OutageError, ProgramError, UsageError
-from airflow_amr.slice.loop import finish, stop
-from airflow_amr.slice.report import report
-from tests.cluster.support import MAP_ONLY, MAP_REDUCE, ClusterBench, master_host, wait_for
-from tests.support import MAPPER, REDUCER, count_words, prose
+from tests.bench import MAPPER, REDUCER, count_words, prose
+from tests.cluster.support import MAP_ONLY, MAP_REDUCE, ClusterBench, master_host
+from tests.engines.gate import wait_for
 from tools.cluster import servers
 from tools.cluster.layout import NODES
 

@@ -5,10 +5,9 @@ import socket
 
 import pytest
 
-from airflow_amr.model.cluster import UMASK
-from airflow_amr.slice.settings import Settings
-from airflow_amr.slice.slice import Slice
+from airflow_amr.slice import Settings, Slice
 from airflow_amr.storage.filesystems import Storage, login_user, resolve, split_origin
+from airflow_amr.storage.hadoop_site import UMASK
 from tools.cluster.layout import STORAGE
 
 pytestmark = pytest.mark.cluster

@@ -1,11 +1,11 @@
 import pytest
 
+from airflow_amr.driver.loop import finish, run_tasks
+from airflow_amr.driver.report import report
 from airflow_amr.model.errors import OutageError
 from airflow_amr.model.manifest import Owner
-from airflow_amr.slice.loop import finish, run_tasks
-from airflow_amr.slice.report import report
 from airflow_amr.storage.blobs import file_chunks
-from tests.support import Bench
+from tests.bench import Bench
 from tools.cluster import servers
 from tools.cluster.layout import STORAGE
 

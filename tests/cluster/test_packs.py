@@ -3,9 +3,8 @@ import time
 import pytest
 import requests
 
-from airflow_amr.engines.base import Wave
-from airflow_amr.engines.hadoop.pack import own_label
-from airflow_amr.engines.hadoop.shipping import ship, unused_packs
+from airflow_amr.engines import Wave
+from airflow_amr.engines.hadoop.pack import own_label, ship, unused_packs
 from airflow_amr.model.job import Order
 from airflow_amr.storage import filesystems
 from tests.engines.hadoop.test_waves import JOB

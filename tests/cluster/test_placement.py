@@ -5,15 +5,14 @@ import zipfile
 import pytest
 from msgspec.structs import replace
 
-from airflow_amr.engines.base import Wave
+from airflow_amr.driver.loop import finish
+from airflow_amr.driver.report import report
 from airflow_amr.engines.hadoop import follower
-from airflow_amr.model.drill import Drill
-from airflow_amr.model.job import Order
-from airflow_amr.slice.loop import finish
-from airflow_amr.slice.report import report
-from airflow_amr.slice.tracking import TrackedJob
-from tests.cluster.support import MAP_ONLY, MAP_REDUCE, ClusterBench, master_host, wait_for
-from tests.support import MAPPER, REDUCER, count_words, prose
+from airflow_amr.model.job import Drill
+from tests.bench import MAPPER, REDUCER, count_words, prose
+from tests.cluster.support import MAP_ONLY, MAP_REDUCE, master_host
+from tests.engines.contract import EngineContract, end_of
+from tests.engines.gate import wait_for
 from tools.cluster.layout import STORAGE
 
 pytestmark = pytest.mark.cluster
@@ -23,48 +22,22 @@ SECRET = "correct-horse-battery"
 NEEDS_SECRET = f"import os\nassert os.environ['API_TOKEN'] == {SECRET!r}\n"
 
 
-def first_maps(bench, mapper, count):
-    """The orders of a job that nothing drives, for waves that a test gives to the engine itself."""
-    bench.put(TEXT)
-    bench.write("mapper.py", mapper)
-    plan = TrackedJob(bench.amr, bench.submit(bench.command(MAP_ONLY, properties=[f"mapreduce.job.maps={count}"]))).plan
-    orders = tuple(Order(plan.job, task, 0, split) for task, split in zip(plan.maps, plan.splits, strict=True))
-    return Wave(f"{bench.tag}-0", orders, properties=plan.properties)
+class TestHadoopEngine(EngineContract):
+    def command(self, bench, text, maps):
+        bench.put(text)
+        return bench.command(MAP_ONLY, properties=[f"mapreduce.job.maps={maps}"])
 
-
-def end_of(engine, wave):
-    wait_for(lambda: engine.poll(wave).done)
-    return engine.poll(wave)
-
-
-def test_a_wave_on_a_host_that_is_full_or_down_is_lost_and_a_live_one_can_be_attached_and_killed(
-    bench, gate, monkeypatch
-):
-    monkeypatch.setattr(follower, "_ONE_HOST_GRACE_SECONDS", 1)
-    engine, first = bench.amr.engine, replace(first_maps(bench, gate.before(MAPPER), 1), on="node2")
-    engine.submit(first)
-    assert list(wait_for(gate.waiting)) == ["node2"]
-    for host, reason in (("node2", "node2 has no room"), ("node9", "node9 has no running NodeManager")):
-        engine.submit(wave := replace(first, id=f"{bench.tag}-{host}", on=host))
-        status = end_of(engine, wave)
-        assert (status.ended, reason in status.reason) == ((), True)
-    with ClusterBench(bench.folder, bench.data) as retry:
-        assert retry.amr.engine.attach(first)
-        assert not retry.amr.engine.poll(first).done
-        retry.amr.engine.kill(first.id)
-    assert "is KILLED" in end_of(engine, first).reason
-
-
-def test_a_worker_that_is_barred_during_a_wave_turns_down_its_queued_tasks(bench, gate):
-    engine, wave = bench.amr.engine, first_maps(bench, gate.before(MAPPER), 9)
-    engine.submit(wave)
-    wait_for(lambda: len(gate.waiting()) == 3)
-    engine.keep_off(wave, frozenset({"node2"}))
-    gate.open()
-    ended = end_of(engine, wave).ended
-    assert [each.worker for each in ended if not each.receipt] == ["node2"] * 2
-    assert {each.reason for each in ended} == {"", "node2 was barred before the task began."}
-    assert len(ended) == 9
+    def test_a_wave_on_a_host_that_is_full_or_down_is_lost(self, bench, gate, monkeypatch):
+        monkeypatch.setattr(follower, "_ONE_HOST_GRACE_SECONDS", 1)
+        engine, first = bench.amr.engine, replace(self.maps(bench, gate.before(MAPPER), 1), on="node2")
+        engine.submit(first)
+        wait_for(gate.waiting)
+        for host, reason in (("node2", "node2 has no room"), ("node9", "node9 has no running NodeManager")):
+            engine.submit(wave := replace(first, id=f"{bench.tag}-{host}", on=host))
+            status = end_of(engine, wave)
+            assert (status.ended, reason in status.reason) == ((), True)
+        engine.kill(first.job_id)
+        assert "is KILLED" in end_of(engine, first).reason
 
 
 def test_a_drill_is_convicted_within_its_job_by_a_trial_whose_runs_get_their_credentials(bench):

@@ -2,12 +2,13 @@
 
 import pytest
 
+from airflow_amr.driver.loop import finish, run_tasks
+from airflow_amr.driver.report import report
 from airflow_amr.model.manifest import Owner
-from airflow_amr.slice.loop import finish, run_tasks
-from airflow_amr.slice.report import report
 from airflow_amr.storage.filesystems import Storage
-from tests.cluster.support import MAP_REDUCE, ClusterBench, ask, modes, site_with_umask, wait_for
-from tests.support import MAPPER, REDUCER, count_words, prose
+from tests.bench import MAPPER, REDUCER, count_words, prose
+from tests.cluster.support import MAP_REDUCE, ClusterBench, ask, modes, site_with_umask
+from tests.engines.gate import wait_for
 from tools.cluster.layout import STORAGE
 
 pytestmark = pytest.mark.cluster

@@ -2,9 +2,9 @@
 
 import pytest
 
-from airflow_amr.model.cluster import UMASK
+from airflow_amr.storage.hadoop_site import UMASK
+from tests.bench import Bench, prose
 from tests.cluster.support import MAP_REDUCE, modes, site_with_umask
-from tests.support import Bench, prose
 from tools.cluster.layout import STORAGE
 
 pytestmark = pytest.mark.cluster

@@ -8,9 +8,9 @@ import textwrap
 import pytest
 
 from airflow_amr.ledger import keys
-from airflow_amr.storage.signing import SigningKey
+from airflow_amr.support.signing import SigningKey
+from tests.bench import MAPPER, REDUCER, cheating, prose
 from tests.cluster.support import MAP_ONLY, MAP_REDUCE, ClusterBench, master_host, modes, site_with_umask
-from tests.support import MAPPER, REDUCER, cheating, prose
 from tools.cluster.layout import NODES, STORAGE
 
 pytestmark = pytest.mark.cluster
@@ -71,7 +71,7 @@ def test_each_waves_tracking_url_is_shown(bench, run):
 
 def test_reduces_that_stood_by_for_the_false_map_were_ended_and_their_orders_removed(bench, run):
     first = bench.applications()[0]
-    assert ("-standby" in first["applicationTags"], first["state"]) == (True, "KILLED")
+    assert ("amr-standby-" in first["applicationTags"], first["state"]) == (True, "KILLED")
     staging = f"hdfs://localhost:8020/tmp/staging/{first['user']}/.staging"
     assert STORAGE.exists(staging)
     assert not STORAGE.exists(f"{staging}/{first['id'].replace('application', 'job')}/files")

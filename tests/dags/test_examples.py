@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from dags.movies.generate import generate
+from tests.bench import REPOSITORY
 from tests.dags.twin import movie_ratings
-from tests.support import REPOSITORY
 from tools.airflow_home import AirflowHome
 
 DAGS = REPOSITORY / "dags"

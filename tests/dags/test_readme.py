@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.support import REPOSITORY, count_words
+from tests.bench import REPOSITORY, count_words
 from tools.airflow_home import AirflowHome
 
 README = (REPOSITORY / "README.md").read_text()

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 
-from tests.support import REPOSITORY, count_words, prose
+from tests.bench import REPOSITORY, count_words, prose
 
 END = "--- end of command ---"
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
+from airflow_amr.history import standing
 from airflow_amr.ledger import tables
 from airflow_amr.model.errors import MalformedError, OutageError, UsageError
-from airflow_amr.slice import standing
-from airflow_amr.slice.verification import check_ledger
-from tests.support import MAPPER, WORD_COUNT, Bench, cheating, prose
+from airflow_amr.publish.verification import check_ledger
+from tests.bench import MAPPER, WORD_COUNT, Bench, cheating, prose
 from tools import postgres
 
 pytestmark = pytest.mark.servers

@@ -5,25 +5,25 @@ import shlex
 
 import pytest
 
+from airflow_amr.driver.preflight import check_job
 from airflow_amr.model.verdict import Policy
 from airflow_amr.planning.dialect import parse
-from airflow_amr.slice.check import check_job
 from airflow_amr.storage.filesystems import LOCAL
+from tests.bench import MAPPER, WORD_COUNT, prose
 from tests.parity.inputs import data_files, side_files, write_files
 from tests.parity.jobs import JOBS
-from tests.support import MAPPER, WORD_COUNT, prose
 
 
 @pytest.mark.parametrize(
     ("name", "why"),
     [
-        ("combiner", "Each group printed the same alone"),
-        ("join", "Each record printed the same alone"),
+        ("combiner", "printed the same for each group"),
+        ("join", "printed the same for each record"),
         ("in-mapper-combining", "prints after its input has ended"),
         ("seeded-random", "depends on other records"),
         ("child-process", "does not read all of its input from sys.stdin"),
         ("awk", "not a Python 3 script"),
-        ("secondary-sort-with-unnamed-groups", "With -D amr.reduce.group.fields=1 it would be sampled"),
+        ("secondary-sort-with-unnamed-groups", "With `-D amr.reduce.group.fields=1` a sample would do"),
     ],
 )
 def test_forecasts_are_what_the_audit_finds(bench, tmp_path, name, why):
@@ -58,7 +58,7 @@ def test_it_reads_only_a_sample_and_leaves_nothing(bench):
     ("prelude", "code", "said"),
     [
         ("import time; print('%d\\t1' % time.time())", 1, ["such as the clock", "first  run: ", "second run: "]),
-        ("open('{folder}/saved', 'w')", 1, ["outside its folder", 'replay="unconfined"', "replay=False"]),
+        ("open('{folder}/saved', 'w')", 1, ["outside its folder", "--replay unconfined", "--replay off"]),
         ("1 / 0", 2, ["failed", "ZeroDivisionError"]),
     ],
 )

@@ -10,8 +10,8 @@ from airflow_amr.ledger import workers
 from airflow_amr.model.errors import AuditError
 from airflow_amr.model.verdict import Policy, replay_modes
 from benchmarks.honest_programs import UNREPEATABLE, run_job
+from tests.bench import MAPPER, REDUCER, WORD_COUNT, count_words, prose
 from tests.replay.systems import CONFINING, NEITHER
-from tests.support import MAPPER, REDUCER, WORD_COUNT, count_words, prose
 
 TEXT = prose(3000, vocabulary=5000)
 JOB = WORD_COUNT + " -D mapreduce.job.maps=1"
@@ -61,7 +61,7 @@ def test_a_default_audit_repeats_no_side_effect_and_names_both_ways_out(bench, r
     done = bench.cli("run", *shlex.split(JOB), preexec_fn=CONFINING[system])
     assert done.returncode == 1
     assert ("Permission denied" if system == "landlock" else "Read-only file system") in done.stderr
-    assert 'replay="unconfined"' in done.stderr and "replay=False" in done.stderr
+    assert "`--replay unconfined`" in done.stderr and "`--replay off`" in done.stderr
     assert runs() == [len(TEXT)]
     assert bench.parts() == {}
     assert_nobody_is_blamed(bench)
@@ -125,7 +125,7 @@ def test_printing_the_time_is_unverifiable_with_the_lines_and_the_way_out(bench)
     done = bench.cli("run", *arguments)
     said = done.stdout + done.stderr
     assert done.returncode == 1
-    assert "the clock" in said and "-cmdenv" in said and "replay=False" in said
+    assert "the clock" in said and "-cmdenv" in said and "`--replay off`" in said
     assert len(set(re.findall(r"\b\d{10}\b", said))) >= 2
     assert bench.parts() == {}
     assert_nobody_is_blamed(bench)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import KeyRules
 from airflow_amr.planning.dialect import parse
-from airflow_amr.runtime.keys import partition_of
+from airflow_amr.runtime.shuffle.keys import partition_of
 from airflow_amr.storage.filesystems import LOCAL
 
 TOTAL_ORDER = "-input a -output b -mapper cat -partitioner TotalOrderPartitioner -numReduceTasks 3"

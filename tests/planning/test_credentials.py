@@ -8,8 +8,8 @@ from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import Order
 from airflow_amr.planning.credentials import Credentials, is_credential
 from airflow_amr.planning.dialect import parse
-from airflow_amr.planning.property_names import KNOWN_NAMES
-from airflow_amr.runtime.reporter import Reporter
+from airflow_amr.planning.properties import KNOWN_NAMES
+from airflow_amr.runtime.program.process import Reporter
 from airflow_amr.storage.filesystems import LOCAL
 
 

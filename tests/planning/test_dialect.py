@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import Format, KeyField, Program, SideFile
 from airflow_amr.planning.dialect import parse
-from airflow_amr.planning.words import program_words, shell_words
+from airflow_amr.planning.options import program_words, shell_words
 from airflow_amr.storage.filesystems import LOCAL
 
 PATHS = "-input in -output out "

@@ -38,12 +38,12 @@ mapper = make(re.compile("[a-z]+"))
 """
 SNAPSHOT = """
 import job, sys
-from airflow_amr.planning.functions_snapshot import snapshot
+from airflow_amr.planning.functions import snapshot
 sys.stdout.buffer.write(snapshot(job.mapper, ""))
 """
 USE = """
 import sys
-from airflow_amr.runtime.functions.wiring import SnapshotReader
+from airflow_amr.runtime.functions.protocol import SnapshotReader
 print(*map(tuple, SnapshotReader(sys.stdin.buffer).load()(None, "the cats of x purred")))
 """
 

@@ -9,13 +9,13 @@ import traceback
 import pytest
 import sqlalchemy as sa
 
+from airflow_amr import slice as slices
+from airflow_amr.driver.loop import finish, run_tasks
+from airflow_amr.driver.report import report
 from airflow_amr.ledger import workers
 from airflow_amr.model.errors import AuditError, InternalError, OutageError, ProgramError, UsageError
 from airflow_amr.model.manifest import Owner
-from airflow_amr.slice import slice as slices
-from airflow_amr.slice.loop import finish, run_tasks
-from airflow_amr.slice.report import report
-from tests.support import MAPPER, WORD_COUNT, Bench, count_words, prose
+from tests.bench import MAPPER, WORD_COUNT, Bench, count_words, prose
 from tools import postgres
 
 TEXT = prose(300)
@@ -196,9 +196,9 @@ def test_work_files_are_private_and_provenance_is_no_more_readable_than_the_part
     }
 
 
-@pytest.mark.parametrize("module", ["runtime.stage", "audit.examination"])
+@pytest.mark.parametrize("module", ["runtime.stage", "audit.scan"])
 def test_our_own_bug_is_called_one_and_is_not_tried_four_times(bench, monkeypatch, module):
-    name = {"runtime.stage": "write_segments", "audit.examination": "scan_input"}[module]
+    name = {"runtime.stage": "write_segments", "audit.scan": "scan_input"}[module]
     bench.write("broken.py", f"import airflow_amr.{module} as module\nmodule.{name} = None\n")
     monkeypatch.setenv("PYTHONPATH", str(bench.folder))
     monkeypatch.setattr(slices, "_PRELOADED", ("broken", *slices._PRELOADED))

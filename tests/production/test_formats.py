@@ -16,7 +16,7 @@ from alembic.runtime.migration import MigrationContext
 from airflow_amr.ledger import tables
 from airflow_amr.ledger.database import Ledger, migrate
 from airflow_amr.model.errors import UsageError
-from airflow_amr.storage.signing import Envelope
+from airflow_amr.support.signing import Envelope
 
 SAMPLES = sorted(Path(__file__).with_name("formats").iterdir())
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from airflow_amr.storage.dossier import INDEX_NAME
+from airflow_amr.evidence import INDEX_NAME
 
 MEMORY_CAP, CPU_CAP_SECONDS = 1 << 30, 30
 PIECE, PIECES = b"a" * (4 << 20), 16_384  # 64 GiB, which could not even be read within the caps
@@ -82,13 +82,13 @@ def test_a_receipt(bench):
     sparse(bench.folder / "m-00000.0" / ("0" * 64))
     program = """
 import os
-from airflow_amr.audit.pin import pin
+from airflow_amr.audit.judge import pin
 from airflow_amr.model.job import Job, Order
 from airflow_amr.storage.filesystems import LOCAL
 pin(LOCAL, Order(Job("0-0", None, None, os.getcwd(), 0, True, {}), "m-00000", 0), "local-0", "0" * 64, [])
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=bench.folder, preexec_fn=capped, capture_output=True)
-    assert b"is larger than the limit of 16 MiB" in done.stderr
+    assert b"is larger than the limit of 16,777,216 bytes" in done.stderr
 
 
 def test_an_evidence_files_index(bench):

@@ -9,7 +9,7 @@ from sqlalchemy import URL
 
 from airflow_amr.ledger import tables
 from airflow_amr.model.manifest import Owner
-from tests.support import Bench
+from tests.bench import Bench
 from tools import postgres
 
 

@@ -4,14 +4,14 @@ import json
 
 import pytest
 
+from airflow_amr.driver.loop import finish, run_tasks
 from airflow_amr.ledger.database import Ledger
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.manifest import Owner
-from airflow_amr.slice.loop import finish, run_tasks
-from airflow_amr.slice.slice import Slice
-from airflow_amr.storage.signing import SigningKey
+from airflow_amr.slice import Slice
+from airflow_amr.support.signing import SigningKey
+from tests.bench import prose
 from tests.canaries import CANARY, CANARY_MAPPER, CANARY_OPTIONS, canary_output, files_with
-from tests.support import prose
 
 SECRET = "hunter2-hunter2"
 TEXT = prose(300)
@@ -65,7 +65,7 @@ def test_a_changed_credential_makes_another_job_and_a_rotated_key_is_named(bench
     )
     assert first == same != changed
     assert bench.cli("key", "rotate").returncode == 0
-    with Slice(bench.amr.settings) as other, pytest.raises(UsageError, match="key has been rotated"):
+    with Slice(bench.amr.settings) as other, pytest.raises(UsageError, match="key has been replaced"):
         finish(other, changed)
 
 

@@ -2,8 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_amr.slice import slice as slices
-from airflow_amr.tracing import Tracer
+from airflow_amr import slice as slices
 from tests.provenance.small_blocks import SIZES
 
 
@@ -13,9 +12,3 @@ def small_blocks(monkeypatch):
         monkeypatch.setattr(*setting)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
     monkeypatch.setattr(slices, "_PRELOADED", ("small_blocks", *slices._PRELOADED))
-
-
-@pytest.fixture
-def tracer(bench, monkeypatch):
-    monkeypatch.chdir(bench.folder)
-    return Tracer(bench.amr, refine_seconds=3600)

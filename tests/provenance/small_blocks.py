@@ -1,7 +1,8 @@
 """Workers and auditors load this first, so that a small job has many column blocks and many pages."""
 
-from airflow_amr.provenance import capture, packed
-from airflow_amr.storage import columns
+from airflow_amr.provenance import column_file as packed
+from airflow_amr.provenance import index as capture
+from airflow_amr.support import columns
 
 SIZES = ((columns, "BLOCK_LENGTH", 8), (packed, "BLOCK_LENGTH", 8), (capture, "PAGE_BYTES", 64))
 

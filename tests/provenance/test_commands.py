@@ -10,8 +10,8 @@ import pytest
 
 from airflow_amr.cli.trace import parse_place
 from airflow_amr.model.manifest import Owner
+from tests.bench import Bench
 from tests.provenance.support import RECOUNT
-from tests.support import Bench
 
 ODD_NAME = "my logs/a:1@2.txt"
 

@@ -7,14 +7,17 @@ import pytest
 
 from airflow_amr.model.errors import DamagedError
 from airflow_amr.model.verdict import Policy
-from airflow_amr.provenance import refiner, small_job, trails
-from airflow_amr.provenance.packed import pack
-from airflow_amr.provenance.programs import Programs
+from airflow_amr.provenance import confirmation as small_job
+from airflow_amr.provenance import index as indexes
+from airflow_amr.provenance import replay_scheduler as refiner
+from airflow_amr.provenance.column_file import pack
+from airflow_amr.provenance.index import open_index
+from airflow_amr.provenance.replay_input import Programs
 from airflow_amr.storage.blobs import blob_of
 from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.tracing import Tracer
+from tests.bench import WORD_COUNT, prose
 from tests.provenance.support import RECOUNT, numbers
-from tests.support import WORD_COUNT, prose
 
 BLIND = Policy(0.01, 0.9)
 """It samples little but a task's first and last unit, as the default does of a task with one rare line in a million."""
@@ -170,7 +173,7 @@ def test_a_worker_that_renumbers_its_rows_plants_no_trace(bench, tracer):
 
 
 def test_any_flipped_bit_of_a_large_provenance_file_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(trails, "_READ_WHOLE_BYTES", 0)
+    monkeypatch.setattr(indexes, "_READ_WHOLE_BYTES", 0)
     data, draw = b"".join(pack({"source": [np.random.default_rng(0).integers(0, 1000, 200_000)]})), random.Random(0)
     blob = blob_of([data])
     for place in (*range(len(data) - 300, len(data)), *draw.sample(range(len(data)), 100)):
@@ -178,4 +181,4 @@ def test_any_flipped_bit_of_a_large_provenance_file_is_noticed(tmp_path, monkeyp
         changed[place] ^= 1 << draw.randrange(8)
         (tmp_path / blob.digest).write_bytes(changed)
         with pytest.raises(DamagedError):
-            trails.open_trail(LOCAL, str(tmp_path), blob)["source"].read()
+            open_index(LOCAL, str(tmp_path), blob)["source"].read()

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.slice.settings import Settings
-from airflow_amr.tracing import FileId, Tracer, export, trace
+from airflow_amr.provenance.answer import FileId, export
+from airflow_amr.slice import Settings
+from airflow_amr.tracing import Tracer, trace
 from tests.provenance.support import AWK_WORD_COUNT, RECOUNT, awk_job, job_at, kinds, numbers
 
 

@@ -11,10 +11,10 @@ import pytest
 from msgspec.structs import replace
 
 from airflow_amr.ledger import datasets
-from airflow_amr.provenance.packed import PackedFile
+from airflow_amr.provenance.column_file import PackedFile
 from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.tracing import Tracer
-from tests import support
+from tests import bench as bench_module
 from tests.provenance import programs
 
 PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress}
@@ -111,13 +111,13 @@ def fed_by(place, sources):
 
 @pytest.fixture
 def small_sorts(monkeypatch):
-    read, budgets = support.read_command, cycle([2000, 400 << 20, 30_000])
+    read, budgets = bench_module.read_command, cycle([2000, 400 << 20, 30_000])
 
     def read_command(*args):
         request = read(*args)
         return replace(request, recipe=replace(request.recipe, sort_bytes=next(budgets)))
 
-    monkeypatch.setattr(support, "read_command", read_command)
+    monkeypatch.setattr(bench_module, "read_command", read_command)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -162,8 +162,8 @@ def check_superset(answer, truth):
 def test_the_small_sizes_reach_the_auditors(small_blocks, bench):
     bench.word_count("one two three\n" * 50)
     bench.run("-input in.txt -output out -mapper 'python3 mapper.py' -files mapper.py -D mapreduce.job.maps=1")
-    trails = [path for path in (bench.folder / "out/_amr").iterdir() if "." not in path.name]
+    indexes = [path for path in (bench.folder / "out/_amr").iterdir() if "." not in path.name]
     (mapper,) = [
-        c for c in (PackedFile(LOCAL, str(path), path.stat().st_size).columns for path in trails) if "source" in c
+        c for c in (PackedFile(LOCAL, str(path), path.stat().st_size).columns for path in indexes) if "source" in c
     ]
     assert len(mapper["source"].firsts()) > 10 and len(mapper["page_id"]) > 10

@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from airflow_amr.model.verdict import Policy, replay_modes
-from airflow_amr.provenance import narrowing, refiner
-from airflow_amr.provenance.specimen import Specimen
-from airflow_amr.slice.settings import Settings
+from airflow_amr.provenance import span_refinement as narrowing
+from airflow_amr.provenance.replay_input import ReplayInput
+from airflow_amr.provenance.replay_scheduler import Refiner
+from airflow_amr.slice import Settings
 from airflow_amr.tracing import Tracer, trace
+from tests.bench import prose
 from tests.provenance.support import AWK_WORD_COUNT, awk_job, kinds, lines_holding, numbers
-from tests.support import prose
 
 ONE_MAP = f"-D mapreduce.job.maps=1 {AWK_WORD_COUNT}"
 MAP_ONLY = "-D mapreduce.job.maps=1 -input in.txt -output out -mapper 'awk -f m.awk' -files m.awk -reducer NONE"
@@ -19,8 +20,8 @@ MAP_ONLY = "-D mapreduce.job.maps=1 -input in.txt -output out -mapper 'awk -f m.
 @pytest.fixture
 def replays(monkeypatch):
     """The units of each replay."""
-    seen, replay = [], Specimen.replay
-    monkeypatch.setattr(Specimen, "replay", lambda self, units: seen.append(units.tolist()) or replay(self, units))
+    seen, replay = [], ReplayInput.replay
+    monkeypatch.setattr(ReplayInput, "replay", lambda self, units: seen.append(units.tolist()) or replay(self, units))
     return seen
 
 
@@ -124,7 +125,7 @@ def test_guesses_that_there_is_no_time_to_confirm_are_inexact(bench, tracer, mon
     bench.run(ONE_MAP)
     with monkeypatch.context() as hurried:
         hurried.setattr(narrowing, "_CONFIRM_AT_ONCE", 10)
-        hurried.setattr(refiner.Refiner, "_end_of_share", lambda *_: 0)
+        hurried.setattr(Refiner, "_end_of_share", lambda *_: 0)
         answer = tracer.trace("out", pattern="^hot\t")
     assert numbers(answer) == lines_holding(text, "hot") and sum(record.exact for record in answer) == 10
     assert "50 records that seem to belong" in why(answer)

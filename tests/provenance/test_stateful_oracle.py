@@ -14,7 +14,7 @@ from zlib import crc32
 import pytest
 
 from airflow_amr.model.verdict import Policy
-from airflow_amr.provenance import refiner
+from airflow_amr.provenance import replay_scheduler as refiner
 
 
 def rows(lines, keys):

@@ -5,14 +5,15 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from airflow_amr.history.retention import collect
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.manifest import Owner
-from airflow_amr.slice.retention import collect
-from airflow_amr.slice.settings import Settings
-from airflow_amr.slice.slice import Slice
-from airflow_amr.tracing import FileId, Tracer, WithheldError, export, trace
+from airflow_amr.provenance.answer import FileId, export
+from airflow_amr.provenance.traversal import WithheldError
+from airflow_amr.slice import Settings, Slice
+from airflow_amr.tracing import Tracer, trace
+from tests.bench import WORD_COUNT, Bench, prose
 from tests.provenance.support import RECOUNT, job_at, kinds, lines_holding, numbers
-from tests.support import WORD_COUNT, Bench, prose
 
 TEXT = "red fox\nblue fox\n\nred hen\n"
 SECOND = f"-input out -output second {RECOUNT}"
@@ -85,7 +86,7 @@ def test_mistaken_questions_are_refused(large):
         (bench.folder / "nothing", {"lines": 1}, "does not exist"),
         (bench.write("unread.txt", "a\n"), {"lines": 1, "forward": True}, "No published job"),
         (FileId(job, "output", -1), {"lines": 1}, "no output file"),
-        (FileId("../out", "output", 0), {"lines": 1}, "no such job"),
+        (FileId("../out", "output", 0), {"lines": 1}, "No job or dataset with that id"),
     ]:
         with pytest.raises(UsageError, match=message):
             tracer.trace(where, **options)
@@ -232,7 +233,7 @@ class Vault(MemoryFileSystem):
 
 def test_provenance_on_a_third_partys_storage(tmp_path):
     fsspec.register_implementation("vault", Vault, clobber=True)
-    with Bench(tmp_path, provenance="vault://shelf/trails", storage={"vault": {"token": "sesame"}}) as bench:
+    with Bench(tmp_path, provenance="vault://shelf/indexes", storage={"vault": {"token": "sesame"}}) as bench:
         bench.word_count(TEXT)
         bench.run(WORD_COUNT)
         bench.run(SECOND)

@@ -9,9 +9,9 @@ from airflow_amr.model.job import InputFile, Job, Order, Split
 from airflow_amr.model.value import Blob
 from airflow_amr.planning.dialect import parse
 from airflow_amr.replay.replayer import Replayer
-from airflow_amr.runtime.process import Limits
+from airflow_amr.runtime.program.process import Limits
 from airflow_amr.storage.filesystems import LOCAL
-from airflow_amr.storage.lines import bytes_of
+from airflow_amr.support.byte_strings import bytes_of
 
 for line in sys.stdin:
     folder, command = json.loads(line)

@@ -15,8 +15,8 @@ import pytest
 
 from airflow_amr.model import errors
 from airflow_amr.model.errors import ProgramError, UsageError
+from tests.bench import REPOSITORY
 from tests.replay.systems import CONFINING, NEITHER, landlock_version
-from tests.support import REPOSITORY
 
 CHANGES = {
     "overwrite": "open(kept, 'w')",

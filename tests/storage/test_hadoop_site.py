@@ -1,9 +1,9 @@
 import pytest
 
-from airflow_amr.engines.hadoop.conf import write_properties
-from airflow_amr.model.cluster import UMASK, ClusterSettings
+from airflow_amr.engines.hadoop.client import write_properties
 from airflow_amr.model.errors import UsageError
-from airflow_amr.storage.hadoop_site import parse_umask, site_umask
+from airflow_amr.slice import Settings
+from airflow_amr.storage.hadoop_site import UMASK, parse_umask, site_umask
 
 
 @pytest.mark.parametrize(
@@ -28,9 +28,6 @@ def test_the_slices_umask_wins_over_its_folders_and_that_over_the_environments(t
         write_properties(tmp_path / folder / "hdfs-site.xml", {UMASK: umask})
     monkeypatch.setenv("HADOOP_HOME", str(tmp_path))
     own = str(tmp_path / "own")
-    slices = [
-        ClusterSettings(),
-        ClusterSettings(conf_dir=own),
-        ClusterSettings(conf_dir=own, properties={UMASK: "077"}),
-    ]
-    assert [site_umask(**each.hdfs_options({})) for each in slices] == [0o007, 0o027, 0o077]
+    clusters = [{}, {"conf_dir": own}, {"conf_dir": own, "properties": {UMASK: "077"}}]
+    options = [Settings.build({"cluster": each}).storage.get("hdfs", {}) for each in clusters]
+    assert [site_umask(**each) for each in options] == [0o007, 0o027, 0o077]

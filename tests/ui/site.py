@@ -12,7 +12,7 @@ import requests
 
 from airflow_amr.model.errors import ProgramError
 from airflow_amr.model.manifest import Owner
-from tests.support import MAPPER, REDUCER, cheating
+from tests.bench import MAPPER, REDUCER, cheating
 
 FAB = {"AIRFLOW__CORE__AUTH_MANAGER": "airflow.providers.fab.auth_manager.fab_auth_manager.FabAuthManager"}
 MARKUP = "<img src=x onerror=alert(1)>"

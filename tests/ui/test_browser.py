@@ -14,9 +14,9 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from airflow_amr.driver.loop import finish
 from airflow_amr.model.manifest import Owner
-from airflow_amr.slice.loop import finish
-from tests.support import REPOSITORY, Bench
+from tests.bench import REPOSITORY, Bench
 
 CHROMIUM = shutil.which("chromium")
 QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"

@@ -3,9 +3,9 @@ from itertools import combinations
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_amr.slice.queries.attempts import AttemptRow, Tally
-from airflow_amr.ui import wording
-from airflow_amr.ui.drawing import bars, graph, timeline
+from airflow_amr.history.attempt_queries import AttemptRow, Tally
+from airflow_amr.ui.drawing import HEIGHT, MAX_LANES, ROW, WIDTH, lay_out_bars, lay_out_graph, lay_out_timeline
+from airflow_amr.ui.rendering import contrast
 
 
 def attempt(task, number, state, worker, started, ended):
@@ -23,38 +23,38 @@ def test_a_reroute_leads_from_the_wrong_attempt_to_its_rerun_and_overlaps_get_ro
         attempt("m-00001", 1, "passed", "a", 6, 11),
         attempt("r-00000", 0, "running", "", None, None),
     ]
-    drawn = timeline.lay_out(attempts, [tally("passed", "a", 4)])
+    drawn = lay_out_timeline(attempts, [tally("passed", "a", 4)])
     ((before, after),) = drawn.reroutes
     assert (before.of, before.x, before.width) == (attempts[1], 0, 20)
-    assert (after.of, after.x, after.y) == (attempts[2], 50, timeline.ROW)
-    assert [(lane.worker, lane.height // timeline.ROW) for lane in drawn.lanes] == [("a", 2), ("b", 1)]
+    assert (after.of, after.x, after.y) == (attempts[2], 50, ROW)
+    assert [(lane.worker, lane.height // ROW) for lane in drawn.lanes] == [("a", 2), ("b", 1)]
 
 
 def test_a_huge_job_is_drawn_in_bands_and_keeps_the_workers_that_had_trouble():
     trouble = [attempt("m-00001", 0, "wrong", "z-bad", 1, 3), attempt("m-00001", 1, "passed", "z-good", 4, 6)]
-    drawn = timeline.lay_out(trouble, [tally("passed", f"host-{number}", 1000) for number in range(100)])
+    drawn = lay_out_timeline(trouble, [tally("passed", f"host-{number}", 1000) for number in range(100)])
     assert [lane.worker for lane in drawn.lanes[-2:]] == ["z-bad", "z-good"]
-    assert (len(drawn.bars), drawn.hidden_workers, len(drawn.reroutes)) == (timeline.MAX_LANES, 86, 1)
+    assert (len(drawn.bars), drawn.hidden_workers, len(drawn.reroutes)) == (MAX_LANES, 86, 1)
 
 
 @given(st.sets(st.sampled_from(list(combinations("abcdefg", 2)))))
 def test_a_graph_runs_left_to_right_and_no_nodes_overlap(edges):
-    drawn = graph.lay_out("gfedcba", sorted(edges))
+    drawn = lay_out_graph("gfedcba", sorted(edges))
     for source, target in edges:
-        assert drawn.places[source][0] + graph.WIDTH < drawn.places[target][0] <= drawn.width - graph.WIDTH
+        assert drawn.places[source][0] + WIDTH < drawn.places[target][0] <= drawn.width - WIDTH
     for (x, y), (other_x, other_y) in combinations(drawn.places.values(), 2):
-        assert x != other_x or abs(y - other_y) > graph.HEIGHT
+        assert x != other_x or abs(y - other_y) > HEIGHT
 
 
 def test_bars_stack_up_to_the_tallest_day():
-    drawn = bars.lay_out([1, 0, 3], [0, 0, 1])
+    drawn = lay_out_bars([1, 0, 3], [0, 0, 1])
     assert [(each.column, each.y, each.height) for each in drawn.pieces] == [(0, 75, 25), (2, 25, 75), (2, 0, 25)]
-    assert bars.lay_out([0, 0]) == ([], 0)
+    assert lay_out_bars([0, 0]) == ([], 0)
 
 
 @given(st.text("ab", max_size=6), st.text("ab", max_size=6))
 def test_a_contrast_marks_all_that_differs(text, other):
-    (start, middle, end), theirs = wording.contrast(text, other), wording.contrast(other, text)
+    (start, middle, end), theirs = contrast(text, other), contrast(other, text)
     assert start + middle + end == text
     assert (start, end) == (theirs[0], theirs[2])
     assert bool(middle or theirs[1]) == (text != other)

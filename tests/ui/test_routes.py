@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import requests
 
+from airflow_amr.history import standing
 from airflow_amr.model.manifest import Owner
-from airflow_amr.slice import standing
-from tests.support import Bench
+from tests.bench import Bench
 from tests.ui.site import FAB, MARKUP, Site, run_jobs
 from tools.airflow_home import AirflowHome
 

@@ -6,7 +6,7 @@ import socket
 import subprocess
 from pathlib import Path
 
-from airflow_amr.engines.hadoop.conf import write_properties
+from airflow_amr.engines.hadoop.client import write_properties
 from tools.cluster.layout import NODES, Layout
 
 _LAUNCHER = """\

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from airflow_amr.storage.hdfs_web import new_session
+from airflow_amr.storage.webhdfs import new_session
 from tools.cluster.layout import NODES, STORAGE, Layout
 
 SERVERS = {

@@ -1,16 +1,24 @@
-"""Following one wave: from Hadoop's record of its tasks to the attempts that have ended."""
+"""Follows one wave: from Hadoop's record of its tasks to the attempts that have ended, or to why it can never end."""
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from airflow_amr.engines.base import Ended, Wave, WaveStatus
-from airflow_amr.engines.hadoop import credentials
-from airflow_amr.engines.hadoop.batch import share_out
-from airflow_amr.engines.hadoop.report import MAX_REASON_CHARACTERS, Outcome, read_report
-from airflow_amr.engines.hadoop.yarn import Application, Attempt, Task, Yarn
+from airflow_amr.engines import Ended, Wave, WaveStatus
+from airflow_amr.engines.hadoop import standby
+from airflow_amr.engines.hadoop.containers import (
+    MAX_REASON_CHARACTERS,
+    Outcome,
+    answer_request,
+    read_report,
+    request_in,
+    share_out,
+)
+from airflow_amr.engines.hadoop.wave_properties import WAVE_TAG, container_mb, eligible_nodes, master_mb
+from airflow_amr.engines.hadoop.yarn import Application, Attempt, Node, Task, Yarn
 from airflow_amr.model.errors import OutageError
 from airflow_amr.model.job import Order
 from airflow_amr.storage.filesystems import Storage
@@ -34,13 +42,13 @@ class Follower:
         yarn: Yarn,
         storage: Storage,
         credentials_key: bytes | None,
-        why_stranded: Callable[[Application], str | None],
-        kill: Callable[[], None],
+        why_stuck: Callable[[Application], str | None],
+        kill: Callable[[Application], None],
     ) -> None:
         self._storage, self._work, self._credentials_key = storage, wave.orders[0].job.work, credentials_key
         self._answered: set[str] = set()
         self._stuck_since: float | None = None
-        self._wave, self._yarn, self._why_stranded, self._kill = wave, yarn, why_stranded, kill
+        self._wave, self._yarn, self._why_stuck, self._kill = wave, yarn, why_stuck, kill
         self._ended: dict[int, list[Ended]] = {}
         self._status = WaveStatus((), done=False)
         self._began = self._last_round = self._last_answer = time.monotonic()
@@ -94,7 +102,7 @@ class Follower:
         is_quiet = time.monotonic() - self._last_change > _SETTLE_SECONDS and not self._credentials_key
         if application.is_live and is_quiet and not is_round:
             return None
-        tasks = self._yarn.tasks(application, "r" if self._wave.is_standby else "m")
+        tasks = self._yarn.tasks(application, "r" if standby.is_tag(self._wave.id) else "m")
         if self._credentials_key and application.is_live:
             self._answer_requests(application, tasks, self._credentials_key)
         unseen = set(range(len(tasks))) - self._ended.keys()
@@ -113,18 +121,18 @@ class Follower:
         if is_round:
             self._last_round = time.monotonic()
             self._log_progress(application, tasks)
-            return self._end_if_stranded(application)
+            return self._end_if_stuck(application)
         return None
 
     def _answer_requests(self, application: Application, tasks: Sequence[Task], key: bytes) -> None:
         for task in tasks:
-            request = credentials.request_in(task.status)
+            request = request_in(task.status)
             if not request or request in self._answered or task.has_ended:
                 continue
             for attempt in self._yarn.attempts(application, task):
                 host = self._host(application, attempt)
-                if credentials.request_in(attempt.status) == request and host and host not in self._wave.avoid:
-                    credentials.answer(self._storage, self._work, request, key)
+                if request_in(attempt.status) == request and host and host not in self._wave.avoid:
+                    answer_request(self._storage, self._work, request, key)
                     self._answered.add(request)
 
     def _host(self, application: Application, attempt: Attempt) -> str:
@@ -133,7 +141,7 @@ class Follower:
 
     def _as_shipped(self) -> Sequence[Order]:
         orders = self._wave.orders
-        return [replace(order, segments=()) for order in orders] if self._wave.is_standby else orders
+        return [replace(order, segments=()) for order in orders] if standby.is_tag(self._wave.id) else orders
 
     def _take(self, application: Application, task: Task, orders: Sequence[Order]) -> None:
         attempts = sorted(self._yarn.attempts(application, task), key=lambda attempt: attempt.finish_time)
@@ -174,13 +182,13 @@ class Follower:
             log.info("%s: %s", application.id, progress)
             self._said = progress
 
-    def _end_if_stranded(self, application: Application) -> str | None:
-        reason = self._why_stranded(application)
+    def _end_if_stuck(self, application: Application) -> str | None:
+        reason = self._why_stuck(application)
         if not reason:
             self._stuck_since = None
         if not reason or not self._stuck_for(_ONE_HOST_GRACE_SECONDS if self._wave.on else _GRACE_SECONDS):
             return None
-        self._kill()
+        self._kill(application)
         return reason
 
     def _stuck_for(self, seconds: float) -> bool:
@@ -192,3 +200,65 @@ class Follower:
 def _diagnosis(attempt: Attempt) -> str:
     lines = [line for line in attempt.diagnostics.splitlines() if line.strip() and not line.startswith("\tat ")]
     return " ".join(lines)[:MAX_REASON_CHARACTERS]
+
+
+_MOST_QUEUED_MINUTES = 10
+"""For a wave on one host that has the memory, but is held up by something else, such as cores or its queue."""
+
+
+def why_stuck(
+    wave: Wave, application: Application, yarn: Yarn, chosen: Mapping[str, str], site: Mapping[str, str]
+) -> str | None:
+    """None if the wave can get on, even if only once other jobs have."""
+    eligible = eligible_nodes(yarn.nodes(), wave, {**site, **chosen})
+    if wave.on:
+        return _why_not_placed(wave, application, eligible, chosen, site)
+    # Without barred hosts, Hadoop ignores a blacklist that has grown too long.
+    blacklist = yarn.blacklist(application) if wave.avoid else set()
+    usable = [node for node in eligible if node.host not in blacklist]
+    if not usable:
+        return no_host_left(wave, [node.host for node in eligible])
+    if not application.is_waiting_for_room:
+        return None
+    needed_mb = container_mb(wave, chosen, site, eligible)
+    if any(node.free_mb >= needed_mb for node in usable) or not must_yield(application, usable, yarn.running_jobs()):
+        return None
+    hosts = ", ".join(sorted(node.host for node in usable))
+    return f"No host has room for a container of {needed_mb} MB: masters that wait for room have filled {hosts}."
+
+
+def _why_not_placed(
+    wave: Wave, application: Application, nodes: Sequence[Node], chosen: Mapping[str, str], site: Mapping[str, str]
+) -> str | None:
+    """For a wave on one host, which gives up rather than wait for whatever fills that host."""
+    if not nodes:
+        return no_host_left(wave)
+    if application.running_containers > 0:
+        return None
+    needed_mb = master_mb(container_mb(wave, chosen, site, nodes), site, nodes)
+    if all(node.free_mb < needed_mb for node in nodes):
+        return f"{wave.on} has no room for a container of {needed_mb} MB, since other applications have filled it."
+    if time.time() - application.started_time / 1000 > _MOST_QUEUED_MINUTES * 60:
+        return f"YARN started nothing on {wave.on} in {_MOST_QUEUED_MINUTES} minutes. {application.diagnostics}".strip()
+    return None
+
+
+def must_yield(application: Application, nodes: Sequence[Node], running: Sequence[Application]) -> bool:
+    """Whether the nodes hold nothing but idle masters, and this is the youngest wave among them."""
+    hosts = {node.host for node in nodes}
+    idle = [
+        each
+        for each in running
+        if each.is_waiting_for_room and (each.master_host in hosts or each.id == application.id)
+    ]
+    masters = Counter(each.master_host for each in idle)
+    waves = [each.id for each in idle if WAVE_TAG in each.tags]
+    return all(node.num_containers <= masters[node.host] for node in nodes) and waves[-1:] == [application.id]
+
+
+def no_host_left(wave: Wave, failing: Collection[str] = ()) -> str:
+    if wave.on:
+        return f"{wave.on} has no running NodeManager that this job may use."
+    causes = [("Barred", wave.avoid), ("Containers failed on", failing)]
+    named = "".join(f" {cause}: {', '.join(sorted(hosts))}." for cause, hosts in causes if hosts)
+    return f"No host is left for this job.{named} No other NodeManager that it may use is running."

@@ -12,16 +12,21 @@ from pathlib import Path
 
 import msgspec
 
-from airflow_amr.engines.hadoop.batch import BATCHES_FILE, Batch, barring_mark
-from airflow_amr.engines.hadoop.credentials import obtain_credentials
-from airflow_amr.engines.hadoop.report import Outcome, write_report
+from airflow_amr.engines.hadoop.containers import (
+    BATCHES_FILE,
+    Batch,
+    Outcome,
+    barring_mark,
+    obtain_credentials,
+    write_report,
+)
 from airflow_amr.engines.hadoop.standby import await_segments
 from airflow_amr.model.errors import OutageError
 from airflow_amr.model.job import Order
-from airflow_amr.runtime.memory import reuse_freed_memory
 from airflow_amr.runtime.task import run_task
 from airflow_amr.storage.filesystems import Storage
-from airflow_amr.storage.signing import SigningKey
+from airflow_amr.support.memory import reuse_freed_memory
+from airflow_amr.support.signing import SigningKey
 
 _HEARTBEAT_SECONDS = 2
 
@@ -90,7 +95,7 @@ def main() -> None:
         heartbeat.say(f"running {order.attempt} ({place} of {len(orders)}) on {worker}")
         try:
             if storage.exists(barring_mark(order.job.work, batch.wave, worker)):
-                outcomes.append(Outcome(reason=f"{worker} was barred before the task began."))
+                outcomes.append(Outcome(reason=f"{worker} was taken off the job before the task began."))
                 continue
             # In a shared work folder, the group's bits cap what the ACL gives the publisher, who must delete this.
             storage.make_folder(order.folder, 0o770)

@@ -15,13 +15,24 @@ import msgspec
 
 from airflow_amr.model.errors import DamagedError, OutageError
 from airflow_amr.model.job import Order, Segment
+from airflow_amr.model.value import value_digest
 from airflow_amr.storage.filesystems import Storage
 
 PATIENCE_SECONDS = 60
 """An idle container is held this long at most. After a longer audit, a new application adds little."""
 
+_TAG_PREFIX = "amr-standby-"
 _QUESTIONS_PER_SECOND = 100
 _MOST_BYTES = 128 << 20  # more than the segments of the most maps that a job may have
+
+
+def tag(job_id: str, avoid: frozenset[str]) -> str:
+    """Of the application that holds a job's standby. It changes with the hosts that the standby keeps off."""
+    return f"{_TAG_PREFIX}{job_id}-{value_digest(sorted(avoid))[:16]}"
+
+
+def is_tag(text: str) -> bool:
+    return text.startswith(_TAG_PREFIX)
 
 
 def _url(order: Order) -> str:
@@ -46,7 +57,10 @@ def await_segments(storage: Storage, orders: Sequence[Order], containers: int) -
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not is_handed_over(storage, orders):
         if time.monotonic() > deadline:
-            raise OutageError(f"Gave up its container, since the maps were not accepted within {PATIENCE_SECONDS} s.")
+            raise OutageError(
+                f"Its container was started early, and was given back because the maps took more than "
+                f"{PATIENCE_SECONDS} seconds to be audited. The task will run again."
+            )
         time.sleep(max(containers / _QUESTIONS_PER_SECOND, 0.1))
     with storage.open_read(_url(orders[0])) as file, zipfile.ZipFile(file) as archive:
         texts = (archive.open(order.attempt).read(_MOST_BYTES) for order in orders)

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 import requests
 
-from airflow_amr.engines.hadoop import conf
+from airflow_amr.engines.hadoop.client import history_server, resource_managers, uses_kerberos
 from airflow_amr.model.errors import OutageError, UsageError
-from airflow_amr.storage.hdfs_web import new_session
+from airflow_amr.storage.webhdfs import new_session
 
 _TIMEOUT_SECONDS = (5, 30)
 
@@ -56,6 +56,10 @@ class Application(_Reply):
         """Whether its master is all that runs, and has asked for more. One that is starting or ending has not."""
         requests = self.resource_requests if isinstance(self.resource_requests, list) else [self.resource_requests]
         return self.running_containers == 1 and any(request.num_containers for request in requests)
+
+    @property
+    def tags(self) -> list[str]:
+        return self.application_tags.split(",")
 
     @property
     def master_host(self) -> str:
@@ -114,11 +118,11 @@ def _listed(reply: Any, outer: str, inner: str, kind: type[R]) -> list[R]:
 
 class Yarn:
     def __init__(self, site: Mapping[str, str], user: str, ca_bundle: str) -> None:
-        self._managers = conf.resource_managers(site)
-        self._history = conf.history_server(site)
-        self._session = new_session(conf.uses_kerberos(site), ca_bundle or True)
+        self._managers = resource_managers(site)
+        self._history = history_server(site)
+        self._session = new_session(uses_kerberos(site), ca_bundle or True)
         self._session.headers["Accept"] = "application/json"
-        self._identity = {} if conf.uses_kerberos(site) else {"user.name": user}
+        self._identity = {} if uses_kerberos(site) else {"user.name": user}
 
     def nodes(self) -> list[Node]:
         return _listed(self._ask_manager("GET", "nodes", states="RUNNING"), "nodes", "node", Node)

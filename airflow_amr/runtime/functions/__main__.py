@@ -1,4 +1,7 @@
-"""`python -m airflow_amr.runtime.functions ROLE NAME`, in a folder that holds the files of wiring.py."""
+"""Keeps Airflow out of a function's process, and pandas until the function asks for it.
+
+`python -m airflow_amr.runtime.functions ROLE NAME`, in a folder that holds the files of config.py.
+"""
 
 import gc
 import importlib
@@ -10,18 +13,43 @@ from pathlib import Path
 import msgspec
 
 from airflow_amr.model.errors import AmrError
-from airflow_amr.runtime.functions.imports import Absent, prepare_arrow
-from airflow_amr.runtime.functions.streams import Output, chunks
-from airflow_amr.runtime.functions.wiring import VERSION, SnapshotReader, Wiring, file_names
-from airflow_amr.runtime.marks import MarkWriter
+from airflow_amr.runtime.functions.protocol import VERSION, FunctionConfig, Output, SnapshotReader, chunks, file_names
+from airflow_amr.runtime.program.marks import MarkWriter
+
+
+class Absent:
+    """On `sys.meta_path`, makes a package seem not to be installed."""
+
+    def __init__(self, package: str) -> None:
+        self._package = package
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == self._package:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
+def prepare_arrow() -> None:
+    """pyarrow imports pandas, for 0.3 s, just to ask whether an object is one of its. It tries once, so let that fail.
+
+    A function can still import pandas, and `to_pandas` still works.
+    """
+    import pyarrow as pa
+
+    from airflow_amr.support.memory import reuse_freed_memory
+
+    reuse_freed_memory()
+    sys.meta_path.insert(0, absent := Absent("pandas"))
+    pa.array([0])
+    sys.meta_path.remove(absent)
+    pa.set_cpu_count(1)  # a task has one core, and threads would add floats up in any order
 
 
 def main(role: str, name: str) -> None:
     gc.disable()  # collecting among the imports' objects, now and at exit, would be a sixth of a short replay
-    wiring_file, snapshot_file = map(Path, file_names(role))
-    wiring = msgspec.json.decode(wiring_file.read_bytes(), type=Wiring)
-    if wiring.version != VERSION:
-        sys.exit(f"The job's functions are stored in format {wiring.version}, and this airflow-amr reads {VERSION}.")
+    config_file, snapshot_file = map(Path, file_names(role))
+    config = msgspec.json.decode(config_file.read_bytes(), type=FunctionConfig)
+    if config.version != VERSION:
+        sys.exit(f"The job's functions are stored in format {config.version}, and this airflow-amr reads {VERSION}.")
     # What a function prints is for its author, and must not become records.
     output = Output(os.fdopen(os.dup(1), "wb"), MarkWriter(), is_late=role != "mapper")
     os.dup2(2, 1)
@@ -30,13 +58,13 @@ def main(role: str, name: str) -> None:
     try:
         with snapshot_file.open("rb") as stream:
             function = SnapshotReader(stream).load()
-        if wiring.batch or wiring.schemas:
+        if config.batch or config.schemas:
             prepare_arrow()
-        runner = importlib.import_module(".batches" if wiring.batch else ".records", "airflow_amr.runtime.functions")
+        runner = importlib.import_module(".batches" if config.batch else ".records", "airflow_amr.runtime.functions")
         run = runner.run_mapper if role == "mapper" else runner.run_reducer
         gc.freeze()
         gc.enable()
-        run(function, wiring, chunks(sys.stdin.buffer), output)
+        run(function, config, chunks(sys.stdin.buffer), output)
         output.end_input()
     except AmrError as error:
         sys.exit(f"The {role} {name} {error}.")

@@ -2,9 +2,12 @@
 
 Typed, a string is itself, so it sorts and partitions as a script's would. Anything else ends in a byte that names its
 type, so that a number still begins with its digits. A tuple's members are parted by tabs, as key fields are.
+
+A generator's pair as the line that the next stage, or the output format, expects.
 """
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
@@ -12,7 +15,8 @@ from decimal import Decimal
 from typing import Any
 
 from airflow_amr.model.errors import ProgramError
-from airflow_amr.storage.escapes import NULL, escape, unescape
+from airflow_amr.runtime.functions.protocol import FunctionConfig
+from airflow_amr.support.escapes import NULL, escape, unescape
 
 INT, FLOAT, JSON, TUPLE = "\x01", "\x02", "\x03", "\x04"
 _CONSTANTS = (type(None), bool, str, int, float)
@@ -157,3 +161,44 @@ def _in_json(value: Any) -> Any:
         case bytes():
             return value.decode(errors="surrogateescape")
     return str(value) if isinstance(value, (*_AS_TEXT, timedelta)) else _constant(value)
+
+
+def line_writer(config: FunctionConfig) -> Callable[[Any, Any], str]:
+    between, separator = config.pair_separator.decode(), os.fsdecode(config.part_separator)
+    write_value = typed if config.output == "function" else plain
+
+    def for_text(key: Any, value: Any) -> str:
+        if key is None or value is None:
+            return plain(value if key is None else key, separator) + "\n"
+        return f"{plain(key, separator)}{separator}{plain(value, separator)}\n"
+
+    def for_function(key: Any, value: Any) -> str:
+        if type(value) is int and type(key) is str and key.isascii() and key.isprintable():  # the commonest by far
+            return f"{key}{between}{value}{INT}\n"
+        return f"{typed(key, True)}{between}{typed(value)}\n"
+
+    if config.output == "text":
+        return for_text
+    if config.output == "parquet":
+        return lambda key, value: "\t".join(map(parquet_field, _cells(key, value, config.columns))) + "\n"
+    if config.typed_keys:
+        return for_function
+    return lambda key, value: f"{plain(key)}{between}{write_value(value)}\n"
+
+
+def _cells(key: Any, value: Any, columns: tuple[str, ...]) -> list[Any]:
+    """A pair as one row of Parquet. None is a null where the schema has room for it, and is otherwise left out."""
+    if not columns:
+        return [key, value]
+    keys = list(key) if isinstance(key, tuple) else [] if key is None else [key]
+    if isinstance(value, dict):
+        if missing := [name for name in columns[len(keys) :] if name not in value]:
+            if len(keys) + 1 != len(columns):
+                raise ProgramError(f"gave a dict with no {missing[0]!r}, which amr.output.schema names")
+        else:
+            return keys + [value[name] for name in columns[len(keys) :]]
+    values = list(value) if isinstance(value, tuple) else [] if value is None and len(keys) == len(columns) else [value]
+    cells = [None, *values] if key is None and len(values) < len(columns) else keys + values
+    if len(cells) != len(columns):
+        raise ProgramError(f"gave {len(keys + values)} fields for the {len(columns)} columns of amr.output.schema")
+    return cells

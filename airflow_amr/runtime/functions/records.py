@@ -13,10 +13,8 @@ from operator import itemgetter
 from typing import Any
 
 from airflow_amr.model.errors import ProgramError
-from airflow_amr.runtime.functions.fields import INT, from_typed
-from airflow_amr.runtime.functions.pair_lines import line_writer
-from airflow_amr.runtime.functions.streams import CHUNK_BYTES, Output, input_schema
-from airflow_amr.runtime.functions.wiring import Wiring
+from airflow_amr.runtime.functions.fields import INT, from_typed, line_writer
+from airflow_amr.runtime.functions.protocol import CHUNK_BYTES, FunctionConfig, Output, input_schema
 
 Function = Callable[[Any, Any], Iterable[Any] | None]
 _PAIR_TYPES = tuple, list
@@ -25,8 +23,8 @@ _PAIR_TYPES = tuple, list
 class Printer:
     """Gathers the lines of a function's pairs, and how many bytes came before each line of its input."""
 
-    def __init__(self, wiring: Wiring, output: Output) -> None:
-        self._line_of, self._output = line_writer(wiring), output
+    def __init__(self, config: FunctionConfig, output: Output) -> None:
+        self._line_of, self._output = line_writer(config), output
         self._printed, self._marks = bytearray(), array("i")
 
     def call(self, function: Function, key: Any, value: Any) -> None:
@@ -50,8 +48,8 @@ class Printer:
         del self._printed[:], self._marks[:]
 
 
-def run_mapper(function: Function, wiring: Wiring, chunks: Iterable[bytes], output: Output) -> None:
-    printer, schema, separator = Printer(wiring, output), input_schema(wiring), os.fsdecode(wiring.key_separator)
+def run_mapper(function: Function, config: FunctionConfig, chunks: Iterable[bytes], output: Output) -> None:
+    printer, schema, separator = Printer(config, output), input_schema(config), os.fsdecode(config.key_separator)
     try:
         for chunk in chunks:
             if separator:
@@ -70,14 +68,14 @@ def _lines(chunk: bytes) -> list[str]:
 
 
 def _rows(chunk: bytes, schema: bytes) -> Any:
-    from airflow_amr.runtime.functions.columns import parquet_rows
-    from airflow_amr.storage.lines import split_at_lf
+    from airflow_amr.runtime.functions.batches import parquet_rows
+    from airflow_amr.support.byte_strings import split_at_lf
 
     return parquet_rows(split_at_lf(chunk), schema).to_pylist()
 
 
-def run_reducer(function: Function, wiring: Wiring, chunks: Iterable[bytes], output: Output) -> None:
-    printer = Printer(wiring, output)
+def run_reducer(function: Function, config: FunctionConfig, chunks: Iterable[bytes], output: Output) -> None:
+    printer = Printer(config, output)
 
     def values_in(runs: Iterator[tuple[str, list[Any]]]) -> Iterator[list[Any]]:
         for index, (_, values) in enumerate(runs):
@@ -86,22 +84,22 @@ def run_reducer(function: Function, wiring: Wiring, chunks: Iterable[bytes], out
             yield values
 
     try:
-        for key, runs in groupby(_runs(wiring, chunks), itemgetter(0)):
+        for key, runs in groupby(_runs(config, chunks), itemgetter(0)):
             values = values_in(runs)
-            printer.call(function, from_typed(key) if wiring.typed_keys else key, chain.from_iterable(values))
+            printer.call(function, from_typed(key) if config.typed_keys else key, chain.from_iterable(values))
             deque(values, 0)
     finally:
         printer.flush()
 
 
-def _runs(wiring: Wiring, chunks: Iterable[bytes]) -> Iterator[tuple[str, list[Any]]]:
+def _runs(config: FunctionConfig, chunks: Iterable[bytes]) -> Iterator[tuple[str, list[Any]]]:
     """Each key with those of its values that lie in one chunk, so that a hot key takes no more memory than another."""
-    separator = wiring.pair_separator.decode()
+    separator = config.pair_separator.decode()
     lines_with_one_key = re.compile(rf"(.*?){separator}(.*(?:\n\1{separator}.*)*)\n")
     for chunk in chunks:
         for key, rest in lines_with_one_key.findall(chunk.decode(errors="surrogateescape")):
             between = f"\n{key}{separator}"
-            if not wiring.typed_input:
+            if not config.typed_input:
                 yield key, rest.split(between)
             elif rest.endswith(INT) and len(digits := rest[:-1].split(INT + between)) > rest.count("\n"):
                 yield key, list(map(int, digits))

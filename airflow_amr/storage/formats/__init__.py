@@ -1,13 +1,70 @@
-"""Record formats by name. Other packages add theirs through the two entry point groups below."""
+"""What a record format must provide.
+
+Record formats by name. Other packages add theirs through the two entry point groups below.
+"""
 
 import pkgutil
-from collections.abc import Mapping
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any, NamedTuple
+
+import numpy as np
 
 from airflow_amr.model.errors import UsageError
+from airflow_amr.model.job import InputFile, Split
 from airflow_amr.model.recipe import Format
 from airflow_amr.storage.filesystems import Storage
-from airflow_amr.storage.formats.base import InputFormat, OutputFormat, Records
+from airflow_amr.support.byte_strings import Ints, Lines
+
+BATCH_BYTES = 1 << 21
+
+
+class Records(NamedTuple):
+    """A batch that is never empty: each record's id in its file, and exactly the bytes that a mapper is fed for it."""
+
+    ids: Ints
+    lines: Lines
+
+
+class InputFormat(ABC):
+    storage: Storage
+    """Opens a file by its URL, with the slice's credentials."""
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        self.options = options
+
+    @abstractmethod
+    def splits(self, file: InputFile, split_size: int) -> list[Split]:
+        """Divide a file among map tasks. Raises UsageError for a file that is plainly in another format."""
+
+    @abstractmethod
+    def read(self, split: Split, resume_at: int | None = None, batch_bytes: int = BATCH_BYTES) -> Iterator[Records]:
+        """The split's records in order of id, from the one whose id is `resume_at` if that is given."""
+
+    def line_counts(self, lines: Lines) -> Ints:
+        """How many lines a mapper reads for each of these records."""
+        return np.ones(len(lines), np.int64)
+
+    def stored_text(self, split: Split, records: Records) -> Lines:
+        """Consecutive records of a split, as a person sees them in the file rather than as a mapper does."""
+        return records.lines
+
+
+class OutputFormat(ABC):
+    suffix: str = ""
+    """Ends the name of each part file."""
+    is_verbatim: bool = False
+    """Whether a part file is exactly the lines that it was given."""
+    reader: Format
+    """The input format that reads a part file back."""
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        self.options = options
+
+    @abstractmethod
+    def write(self, batches: Iterable[Lines], stream: IO[bytes]) -> Iterator[Records]:
+        """Write one part file, yielding each batch with the ids that `reader` will give it. `stream` stays open."""
+
 
 __all__ = ["InputFormat", "OutputFormat", "Records", "input_format", "output_format"]
 

@@ -1,16 +1,17 @@
 """Compression, chosen by a file's extension as Hadoop chooses it."""
 
 import bz2
+import io
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import IO, NamedTuple, Protocol
+from typing import IO, NamedTuple, Protocol, cast
 
 import pyarrow as pa
 
 from airflow_amr.model.errors import UsageError
 from airflow_amr.storage.filesystems import Storage
-from airflow_amr.storage.lines import Bytes
+from airflow_amr.support.byte_strings import Bytes
 
 
 class Compressor(Protocol):
@@ -66,8 +67,6 @@ CODECS = {
     "bzip2": Codec(".bz2", _read_bzip2, bz2.BZ2Compressor),
     "zstd": Codec(".zst", partial(_read_with_arrow, "zstd"), _ZstdFrames),
 }
-# These libraries report bad data as OSError, as a file system reports an outage.
-_BAD_DATA = ("truncated", "zlib", "zstd", "invalid data stream")
 _UNSUPPORTED_SUFFIXES = (".snappy", ".lz4", ".lzo", ".lzo_deflate")
 
 
@@ -88,15 +87,34 @@ def read_chunks(storage: Storage, url: str, start: int, chunk_bytes: int) -> Ite
             stream.seek(start)
             yield from iter(lambda: stream.read(chunk_bytes), b"")
             return
+        source = _WatchedStream(stream)
         try:
-            for chunk in codec.read(stream, max(chunk_bytes, min(start, 1 << 18))):
+            for chunk in codec.read(cast(IO[bytes], source), max(chunk_bytes, min(start, 1 << 18))):
                 if start < len(chunk):
                     yield chunk[start:]
                 start = max(start - len(chunk), 0)
         except OSError as error:
-            if not str(error).lower().startswith(_BAD_DATA):
-                raise
+            if source.failure:
+                raise source.failure from None
             raise UsageError(
                 f"{url} is truncated, damaged or not a {codec.suffix} file ({str(error).strip()}). "
                 "Copy it again from its source, or leave it out."
             ) from error
+
+
+class _WatchedStream(io.RawIOBase):
+    """Decompressors report bad data as OSError, as storage reports an outage. This notes which of the two failed."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.failure: OSError | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            return self._stream.read(size)
+        except OSError as error:
+            self.failure = error
+            raise

@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import InputFile, Split
 from airflow_amr.model.recipe import Format
-from airflow_amr.storage.columns import runs_of
 from airflow_amr.storage.filesystems import Storage
-from airflow_amr.storage.formats.base import BATCH_BYTES, InputFormat, OutputFormat, Records
-from airflow_amr.storage.lines import MAX_LINE_BYTES, Ints, Lines, running_total, take, to_numpy
-from airflow_amr.storage.tables import MisfitError, as_lines, as_rows, typed_rows
+from airflow_amr.storage.formats import BATCH_BYTES, InputFormat, OutputFormat, Records
+from airflow_amr.storage.formats.typed_rows import MisfitError, as_lines, as_rows, typed_rows
+from airflow_amr.support.byte_strings import MAX_LINE_BYTES, Ints, Lines, running_total, take, to_numpy
+from airflow_amr.support.columns import runs_of
 
 ROW_GROUP_BYTES = 16 << 20
 _MOST_BATCH_ROWS = 1 << 14  # a row group's stated size is after dictionary encoding, so it can be far too low

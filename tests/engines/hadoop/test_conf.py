@@ -1,39 +1,44 @@
 import pytest
 
-from airflow_amr.engines.hadoop import conf
-from airflow_amr.engines.hadoop.engine import HadoopEngine
+from airflow_amr.engines.hadoop.client import (
+    default_filesystem,
+    home_folder,
+    load_site,
+    resource_managers,
+    write_properties,
+)
 from airflow_amr.model.cluster import ClusterSettings
 from airflow_amr.model.errors import UsageError
-from airflow_amr.storage.filesystems import LOCAL
+from airflow_amr.slice import Settings, Slice
 
 
 def site(folder, properties):
-    conf.write_properties(folder / "core-site.xml", properties)
+    write_properties(folder / "core-site.xml", properties)
     return ClusterSettings(conf_dir=str(folder))
 
 
 def test_references_and_includes_are_followed(tmp_path, monkeypatch):
     monkeypatch.setenv("HADOOP_CONF_DIR", str(tmp_path))
     monkeypatch.setenv("HADOOP_USER_NAME", "ada")
-    conf.write_properties(tmp_path / "hosts.xml", {"master": "${env.NO_SUCH_VARIABLE:-nn}", "loop": "${loop}"})
+    write_properties(tmp_path / "hosts.xml", {"master": "${env.NO_SUCH_VARIABLE:-nn}", "loop": "${loop}"})
     (tmp_path / "core-site.xml").write_text(
         '<configuration xmlns:xi="http://www.w3.org/2001/XInclude"><xi:include href="hosts.xml"/>'
         "<property><name> fs.defaultFS </name><value>\n hdfs://${master}:8020/ </value></property></configuration>"
     )
-    assert conf.home_folder(ClusterSettings(user="submitter")) == "hdfs://nn:8020/user/ada"
+    assert home_folder(ClusterSettings(user="submitter")) == "hdfs://nn:8020/user/ada"
 
 
 def test_mistaken_configuration_names_the_way_out(tmp_path, monkeypatch):
     monkeypatch.delenv("HADOOP_CONF_DIR", raising=False)
     with pytest.raises(UsageError, match="Set HADOOP_CONF_DIR"):
-        conf.load(ClusterSettings())
+        load_site(ClusterSettings())
     with pytest.raises(UsageError, match="has no core-site"):
-        conf.load(ClusterSettings(conf_dir=str(tmp_path)))
+        load_site(ClusterSettings(conf_dir=str(tmp_path)))
     with pytest.raises(UsageError, match="embedded engine"):
-        conf.default_filesystem(site(tmp_path, {}))
+        default_filesystem(site(tmp_path, {}))
     (tmp_path / "yarn-site.xml").write_text("<configuration>")
     with pytest.raises(UsageError, match=r"Cannot read.*yarn-site"):
-        conf.load(site(tmp_path, {}))
+        load_site(site(tmp_path, {}))
 
 
 @pytest.mark.parametrize(
@@ -54,12 +59,16 @@ def test_mistaken_configuration_names_the_way_out(tmp_path, monkeypatch):
     ],
 )
 def test_resource_managers(properties, expected):
-    assert conf.resource_managers({f"yarn.{name}": value for name, value in properties.items()}) == expected
+    assert resource_managers({f"yarn.{name}": value for name, value in properties.items()}) == expected
 
 
 @pytest.mark.parametrize(
-    ("root", "message"), [("/srv/amr", "on this machine"), ("hdfs://nn/my root", "' ' in its path")]
+    ("root", "message"), [("file:///srv/amr", "on this machine"), ("hdfs://nn/my root", "' ' in its path")]
 )
 def test_a_root_that_nodes_cannot_use_is_refused(tmp_path, root, message):
+    write_properties(tmp_path / "core-site.xml", {"fs.defaultFS": "hdfs://nn"})
+    site = {"conf_dir": str(tmp_path)}
     with pytest.raises(UsageError, match=message):
-        HadoopEngine(LOCAL, site(tmp_path, {}), root, tmp_path, str.encode)
+        Slice(
+            Settings.build({"home": str(tmp_path), "engine": "hadoop", "root": root, "cluster": site})
+        ).engine.identity()

@@ -7,10 +7,16 @@ from queue import Queue
 import pytest
 from msgspec.structs import replace
 
-from airflow_amr.engines.base import Wave
-from airflow_amr.engines.hadoop import credentials
+from airflow_amr.engines import Wave
+from airflow_amr.engines.hadoop import containers as credentials
+from airflow_amr.engines.hadoop.containers import (
+    Outcome,
+    answer_request,
+    encrypt_credentials,
+    obtain_credentials,
+    write_report,
+)
 from airflow_amr.engines.hadoop.follower import Follower
-from airflow_amr.engines.hadoop.report import Outcome, write_report
 from airflow_amr.engines.hadoop.yarn import Application, Attempt, Task
 from airflow_amr.model.errors import OutageError
 from airflow_amr.model.job import Order
@@ -36,15 +42,15 @@ class Records:
         return [self._attempt]
 
 
-def follow(work, records, key=None, stranded=None, **placement):
+def follow(work, records, key=None, stuck=None, **placement):
     wave = Wave("w", (Order(replace(JOB, work=str(work)), "m-00000", 0),), **placement)
-    return Follower(wave, records, LOCAL, key, lambda _: stranded, lambda: None)
+    return Follower(wave, records, LOCAL, key, lambda _: stuck, lambda _: None)
 
 
 def ask_for_credentials(work, host, key):
-    statuses, encrypted = Queue(), credentials.encrypt_credentials(KEY, {"token": "hunter2"})
+    statuses, encrypted = Queue(), encrypt_credentials(KEY, {"token": "hunter2"})
     with ThreadPoolExecutor() as threads:
-        container = threads.submit(credentials.obtain_credentials, LOCAL, str(work), encrypted, statuses.put)
+        container = threads.submit(obtain_credentials, LOCAL, str(work), encrypted, statuses.put)
         follow(work, Records(host, "RUNNING", statuses.get(timeout=30)), key, avoid=frozenset({"barred"})).poll()
         return container.result()
 
@@ -57,7 +63,7 @@ def test_a_container_on_an_allowed_host_gets_the_credentials_and_the_work_folder
 
 @pytest.mark.parametrize("host", ["barred", ""])
 def test_a_container_on_a_barred_or_unknown_host_gets_no_answer(tmp_path, monkeypatch, host):
-    monkeypatch.setattr(credentials, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(credentials, "KEY_PATIENCE_SECONDS", 0.3)
     with pytest.raises(OutageError, match="was not given the job's credentials"):
         ask_for_credentials(tmp_path, host, KEY)
     assert list(tmp_path.iterdir()) == []
@@ -69,7 +75,7 @@ def test_a_follower_with_another_slice_key_is_named_as_the_cause(tmp_path):
 
 
 def test_a_request_with_an_invalid_public_key_is_ignored(tmp_path):
-    credentials.answer(LOCAL, str(tmp_path), "00" * 32, KEY)
+    answer_request(LOCAL, str(tmp_path), "00" * 32, KEY)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -81,7 +87,7 @@ def test_the_resource_manager_names_the_worker_of_a_wave_on_one_host(tmp_path, c
 
 
 def test_one_glimpse_of_a_full_cluster_after_a_pause_does_not_end_a_wave(tmp_path, monkeypatch):
-    follower, began = follow(tmp_path, Records("a", "SCHEDULED", ""), stranded="No room."), time.monotonic()
+    follower, began = follow(tmp_path, Records("a", "SCHEDULED", ""), stuck="No room."), time.monotonic()
     reasons = []
     for seconds in (100, 110, 121):
         monkeypatch.setattr(time, "monotonic", lambda seconds=seconds: began + seconds)

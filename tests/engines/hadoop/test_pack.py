@@ -5,7 +5,7 @@ import tarfile
 import msgspec
 import pytest
 
-from airflow_amr.cli.pack import pack
+from airflow_amr.cli.main import pack
 from airflow_amr.engines.hadoop import pack as packing
 from airflow_amr.model.errors import UsageError
 

@@ -1,6 +1,6 @@
 import pytest
 
-from airflow_amr.engines.hadoop.report import Outcome, read_report, write_report
+from airflow_amr.engines.hadoop.containers import Outcome, read_report, write_report
 from airflow_amr.model.value import digest_of
 from airflow_amr.storage.filesystems import LOCAL
 

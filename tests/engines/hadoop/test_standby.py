@@ -1,21 +1,23 @@
-"""Reduces that stand by: what their containers do, and when the loop uses or ends them."""
+"""Reduces that stand by: what their containers do, and when the engine uses or ends them."""
+
+from contextlib import suppress
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
 from msgspec.structs import replace
 
+from airflow_amr.engines import Wave
 from airflow_amr.engines.hadoop import standby
-from airflow_amr.model.errors import DamagedError, OutageError, ProgramError
+from airflow_amr.engines.hadoop.client import write_properties
+from airflow_amr.engines.hadoop.wave_properties import job_tag
+from airflow_amr.engines.hadoop.yarn import Application, Task
+from airflow_amr.model.errors import DamagedError, OutageError
 from airflow_amr.model.job import Order, Segment
-from airflow_amr.model.manifest import Owner
-from airflow_amr.runtime.keys import partition_of
-from airflow_amr.slice.loop import finish, stop, waves_done
-from airflow_amr.slice.report import report
+from airflow_amr.runtime.shuffle.keys import partition_of
+from airflow_amr.slice import Settings, Slice
 from airflow_amr.storage.filesystems import LOCAL
 from tests.engines.hadoop.test_waves import JOB
-from tests.support import MAPPER, WORD_COUNT, Bench, cheating, count_words, prose
-
-TEXT = prose(400)
 
 
 @pytest.fixture
@@ -35,7 +37,7 @@ def test_every_reduce_task_gets_a_waking_key(containers):
 
 def test_a_container_takes_the_segments_of_its_own_orders(orders, monkeypatch):
     monkeypatch.setattr(standby, "PATIENCE_SECONDS", 0)
-    with pytest.raises(OutageError, match="Gave up its container"):
+    with pytest.raises(OutageError, match="was given back"):
         standby.await_segments(LOCAL, orders, 1)
     whole = [reading(order, f"m-00000.0/{order.task[-1] * 64}") for order in orders]
     standby.hand_over(LOCAL, whole)
@@ -51,77 +53,72 @@ def test_a_container_follows_no_path_out_of_the_work_folder(orders, url):
         standby.await_segments(LOCAL, orders[:1], 1)
 
 
-class Standing:
-    """The embedded engine, keeping standbys as a cluster does."""
+class Records:
+    """YARN's, of an application whose maps have ended and whose reduces stand by. tests/cluster has the real one."""
 
-    def __init__(self, engine):
-        self._engine, self.waiting, self.submitted, self.patient = engine, set(), [], True
+    def __init__(self, avoid):
+        tags = f"maps,{job_tag(JOB.id)},{standby.tag(JOB.id, avoid)}"
+        self.application, self.reduces = Application("application_1_1", "RUNNING", 0, application_tags=tags), "RUNNING"
 
-    def __getattr__(self, name):
-        return getattr(self._engine, name)
+    def applications(self, tag):
+        return [self.application] * (tag in self.application.tags)
 
-    def submit(self, wave):
-        assert self.waiting == ({wave.id} if wave.is_standby else set())
-        self.waiting = {wave.standby.id} if wave.standby else set()
-        self.submitted.append(wave.is_standby)
-        self._engine.submit(wave)
+    def tasks(self, _, kind):
+        return [Task(f"task_1_1_{kind}_000000", self.reduces if kind == "r" else "SUCCEEDED")]
 
-    def stands_by(self, wave_id):
-        return self.patient and wave_id in self.waiting
+    def kill(self, _):
+        self.application.state = "KILLED"
 
-    def kill(self, wave_id):
-        self.waiting.discard(wave_id)
-        self._engine.kill(wave_id)
+    def nodes(self):
+        return []
 
 
 @pytest.fixture
-def bench(tmp_path):
-    with Bench(tmp_path) as bench:
-        bench.amr.engine = Standing(bench.amr.engine)
-        bench.word_count(TEXT)
-        yield bench
+def reduces(orders):
+    job = replace(orders[0].job, recipe=replace(JOB.recipe, reducers=len(orders)))
+    return Wave("reduces", tuple(replace(order, job=job) for order in orders), avoid=frozenset({"a"}))
 
 
-@pytest.mark.parametrize("patient", [True, False])
-def test_the_reduces_use_their_standby_if_it_still_waits_even_under_another_driver(bench, patient):
-    job_id = bench.submit(WORD_COUNT)
-    bench.amr.engine.patient = patient
-    while not finish(bench.amr, job_id, detach=True):
-        while not waves_done(bench.amr, job_id):
-            bench.amr.pool.wait(0.1)
-    assert (bench.amr.engine.submitted, bench.lines()) == ([False, patient], count_words(TEXT))
+@pytest.fixture
+def records():
+    return Records(frozenset({"a"}))
 
 
-def test_a_rerouted_map_ends_the_standby(bench):
-    bench.write("mapper.py", cheating(MAPPER, "drop"))
-    bench.run(WORD_COUNT)
-    assert (any(bench.amr.engine.submitted), bench.lines()) == (False, count_words(TEXT))
+@pytest.fixture
+def engine(tmp_path, records):
+    def another():
+        write_properties(tmp_path / "core-site.xml", {"fs.defaultFS": "hdfs://nn"})
+        settings = {"home": str(tmp_path), "engine": "hadoop", "cluster": {"conf_dir": str(tmp_path)}}
+        opened = Slice(Settings.build(settings)).engine
+        opened._yarn, opened._clear_staging = records, lambda _: None
+        return opened
+
+    return another
 
 
-def test_a_job_that_fails_or_is_stopped_ends_the_standby(bench):
-    job_id = bench.submit(WORD_COUNT)
-    finish(bench.amr, job_id, detach=True)
-    assert bench.amr.engine.waiting
-    stop(bench.amr, job_id)
-    assert not bench.amr.engine.waiting
-    bench.write("mapper.py", "raise ValueError")
-    with pytest.raises(ProgramError):
-        bench.run(f"-D mapreduce.map.maxattempts=1 {WORD_COUNT}")
-    assert not bench.amr.engine.waiting
+def test_the_first_reduces_go_to_their_standby_and_any_later_driver_finds_them_there(engine, records, reduces):
+    first = engine()
+    assert not first.attach(reduces)
+    first.submit(reduces)
+    assert (first.attach(reduces), engine().attach(reduces), records.application.state) == (True, True, "RUNNING")
 
 
-def test_a_handover_that_was_cut_short_is_abandoned_and_run_afresh(bench, monkeypatch):
-    engine = bench.amr.engine
+@pytest.mark.parametrize("change", ["other hosts", "a rerun", "only some", "one host", "it gave up"])
+def test_any_other_wave_ends_the_standby_and_is_started_by_itself(engine, records, reduces, change):
+    records.reduces = "SUCCEEDED" if change == "it gave up" else "RUNNING"
+    changes = {
+        "other hosts": {"avoid": frozenset({"a", "b"})},
+        "a rerun": {"orders": tuple(replace(order, number=1) for order in reduces.orders)},
+        "only some": {"orders": reduces.orders[1:]},
+        "one host": {"on": "b"},
+    }
+    with suppress(OutageError):  # these records have no node to start it on
+        engine().submit(replace(reduces, **changes.get(change, {})))
+    assert (records.application.state, standby.is_handed_over(LOCAL, reduces.orders)) == ("KILLED", False)
 
-    def submit(wave):
-        if wave.is_standby:
-            raise OutageError("The NameNode is away.")
-        Standing.submit(engine, wave)
 
-    monkeypatch.setattr(engine, "submit", submit)
-    job_id = bench.submit(WORD_COUNT, owner=Owner(dag_id="dag", task_id="count", run_id="run"))
-    with pytest.raises(OutageError):
-        finish(bench.amr, job_id)
-    finish(bench.amr, job_id)
-    states = [attempt.state for attempt in report(bench.amr, job_id).attempts if attempt.task == "r-00000"]
-    assert (states, bench.lines()) == (["abandoned", "passed"], count_words(TEXT))
+def test_killing_a_job_ends_its_standby_though_its_maps_are_done(engine, records, reduces):
+    following = engine()
+    following._followers["maps"] = SimpleNamespace(done=True)
+    following.kill(JOB.id)
+    assert records.application.state == "KILLED"

@@ -8,14 +8,10 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from airflow_amr.engines.base import Wave
-from airflow_amr.engines.hadoop.batch import (
-    count_containers,
-    count_standby_containers,
-    share_out,
-)
-from airflow_amr.engines.hadoop.properties import chosen_properties, container_mb, eligible_nodes, wave_properties
-from airflow_amr.engines.hadoop.stranding import must_yield, why_stranded
+from airflow_amr.engines import Wave
+from airflow_amr.engines.hadoop.containers import count_containers, count_standby_containers, share_out
+from airflow_amr.engines.hadoop.follower import must_yield, why_stuck
+from airflow_amr.engines.hadoop.wave_properties import chosen_properties, container_mb, eligible_nodes, wave_properties
 from airflow_amr.engines.hadoop.yarn import Application, Node
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import InputFile, Job, Order, Split, task_name
@@ -136,9 +132,7 @@ def test_a_wave_on_one_host_runs_in_a_master_that_has_what_the_task_asked_for():
 def test_a_wave_on_one_host_is_stranded_only_for_a_true_reason(host, containers, minutes, reason):
     started = int((time.time() - minutes * 60) * 1000)
     application = Application("id", "ACCEPTED", started, "", "The queue is full.", running_containers=containers)
-    assert (
-        why_stranded(Wave("w", maps([1]), on=host), application, SimpleNamespace(nodes=lambda: NODES), {}, {}) == reason
-    )
+    assert why_stuck(Wave("w", maps([1]), on=host), application, SimpleNamespace(nodes=lambda: NODES), {}, {}) == reason
 
 
 def test_a_jvm_option_that_holds_a_credential_is_left_out():

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from airflow_amr.model.errors import ProgramError
 from airflow_amr.runtime.builtins import FIELD_MARK
 from airflow_amr.runtime.builtins.aggregate import aggregate
-from airflow_amr.runtime.java_text import format_doubles
-from airflow_amr.runtime.marks import MarkWriter, read_positions
+from airflow_amr.runtime.program.marks import MarkWriter, read_positions
+from airflow_amr.runtime.shuffle.java import format_doubles
 
 
 def plain_double(number):

@@ -1,11 +1,11 @@
 import json
 import secrets
 
+from airflow_amr.driver.loop import finish
+from airflow_amr.driver.report import report
+from airflow_amr.driver.submit import read_command, submit
 from airflow_amr.model.manifest import Owner
-from airflow_amr.slice.loop import finish
-from airflow_amr.slice.report import report
-from airflow_amr.slice.submission import read_command, submit
-from tests.support import DEFAULT_POLICY
+from tests.bench import DEFAULT_POLICY
 
 
 def run(bench, command, policy=DEFAULT_POLICY, **functions):

@@ -11,10 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_amr.model.errors import ProgramError
-from airflow_amr.runtime.functions.columns import columns_of, lines_of
-from airflow_amr.runtime.functions.fields import from_typed, plain, typed
-from airflow_amr.runtime.functions.pair_lines import line_writer
-from airflow_amr.runtime.functions.wiring import Wiring
+from airflow_amr.runtime.functions.batches import columns_of, lines_of
+from airflow_amr.runtime.functions.fields import from_typed, line_writer, plain, typed
+from airflow_amr.runtime.functions.protocol import FunctionConfig
 
 AWKWARD = st.text('a1 "\\\t\n\r\0\x01\x02\x03\x04\x1f␀␉␊␛0é')
 INTEGERS, FLOATS = st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=False)
@@ -97,9 +96,9 @@ def test_a_batch_function_reads_what_a_generator_wrote(rows):
 
 @given(columns(least=1))
 def test_a_generator_reads_what_a_batch_function_wrote(rows):
-    wiring = Wiring(1, batch=True, typed_keys=True, typed_input=True, output="function")
+    config = FunctionConfig(1, batch=True, typed_keys=True, typed_input=True, output="function")
     table = pa.record_batch({str(index): list(column) for index, column in enumerate(zip(*rows, strict=True))})
-    for line, row in zip(lines_of(table, wiring).to_pylist(), rows, strict=True):
+    for line, row in zip(lines_of(table, config).to_pylist(), rows, strict=True):
         key, value = line.decode()[:-1].split("\x1f")
-        assert key == line_writer(wiring)(row[0], None).split("\x1f")[0]
+        assert key == line_writer(config)(row[0], None).split("\x1f")[0]
         assert repr(from_typed(value)) == repr(one_or_tuple(row[1:]))

@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_amr.runtime.functions import batches, records
-from airflow_amr.runtime.functions.pair_lines import line_writer
-from airflow_amr.runtime.functions.streams import Output
-from airflow_amr.runtime.functions.wiring import Wiring
-from airflow_amr.runtime.marks import MarkWriter, read_positions
+from airflow_amr.runtime.functions.fields import line_writer
+from airflow_amr.runtime.functions.protocol import FunctionConfig, Output
+from airflow_amr.runtime.program.marks import MarkWriter, read_positions
 
 
 def generator(key, values):
@@ -34,11 +33,11 @@ def vectorised(rows):
 )
 def test_groups_and_marks(tmp_path_factory, runner, function, pairs, cuts):
     folder, sink = tmp_path_factory.getbasetemp(), io.BytesIO()
-    lines = [line_writer(Wiring(1, False, True, True, "function"))(*pair).encode() for pair in pairs]
+    lines = [line_writer(FunctionConfig(1, False, True, True, "function"))(*pair).encode() for pair in pairs]
     chunks = filter(None, (b"".join(lines[start:stop]) for start, stop in pairwise([0, *sorted(cuts), 20])))
     output = Output(sink, MarkWriter(folder / "marks"), is_late=True)
 
-    runner.run_reducer(function, Wiring(1, runner is batches, True, True, "text"), chunks, output)
+    runner.run_reducer(function, FunctionConfig(1, runner is batches, True, True, "text"), chunks, output)
     output.end_input()
     output.close()
 

@@ -11,8 +11,8 @@ import pytest
 
 from airflow_amr.functions import batch
 from airflow_amr.model.errors import ProgramError
+from tests.bench import WORD_COUNT, Bench, count_words, prose
 from tests.runtime.functions.running import findings, run, sources
-from tests.support import WORD_COUNT, Bench, count_words, prose
 
 TEXT = prose(14_000) + '123 "quoted" back\\slash caf\udce9 true ␉\n'
 

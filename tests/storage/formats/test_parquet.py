@@ -17,8 +17,8 @@ from airflow_amr.model.recipe import Format
 from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.storage.formats import input_format
 from airflow_amr.storage.formats.parquet import ParquetOutput
-from airflow_amr.storage.lines import split_at_lf
-from airflow_amr.storage.tables import as_lines, as_rows
+from airflow_amr.storage.formats.typed_rows import as_lines, as_rows
+from airflow_amr.support.byte_strings import split_at_lf
 from tests.runtime.functions.running import findings, run, sources
 
 MOMENT = datetime(2009, 12, 18, 1, 2, 3, 456, UTC)

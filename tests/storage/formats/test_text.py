@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import InputFile, Split
 from airflow_amr.model.recipe import Format
-from airflow_amr.storage.filesystems import LOCAL
+from airflow_amr.storage.filesystems import LOCAL, Storage
 from airflow_amr.storage.formats import Records, input_format, output_format
-from airflow_amr.storage.lines import split_at_lf
+from airflow_amr.storage.formats.codecs import CODECS, read_chunks
+from airflow_amr.support.byte_strings import split_at_lf
 
 COMPRESSORS = {
     ".gz": gzip.compress,
@@ -176,3 +177,14 @@ def test_another_package_adds_a_format(tmp_path, monkeypatch):
     assert type(input_format(LOCAL, Format("loud"))).__name__ == "Loud"
     with pytest.raises(UsageError, match=r"no format named 'quiet'.*loud"):
         input_format(LOCAL, Format("quiet"))
+
+
+@pytest.mark.parametrize("codec", CODECS.values(), ids=CODECS)
+def test_an_outage_is_not_taken_for_bad_data_whatever_it_says(codec, monkeypatch):
+    class Failing(io.BytesIO):
+        def read(self, size=-1):
+            raise OSError("Truncated zlib reply from the DataNode")
+
+    monkeypatch.setattr(Storage, "open_read", lambda *_: Failing())
+    with pytest.raises(OSError, match="DataNode"):
+        list(read_chunks(LOCAL, f"/in{codec.suffix}", 0, 100))

@@ -4,8 +4,8 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+from tests.bench import WORD_COUNT, count_words, prose
 from tests.runtime.functions.running import sources
-from tests.support import WORD_COUNT, count_words, prose
 
 # The folder is laid out as an installer leaves a package.
 INSTALLED = {"PYTHONPATH": str(Path(__file__).with_name("third_party"))}

@@ -1,0 +1,1 @@
+"""What happened: the queries behind the command, the sensor and the pages, and retention."""

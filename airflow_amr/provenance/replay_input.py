@@ -1,0 +1,226 @@
+"""A published job's programs, set up for a trace's confined replays, and the map output that they made.
+
+A published stage, set up to be replayed on any of its units: all of its input, and all the rows that it printed.
+"""
+
+import mmap
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from airflow_amr.model.errors import DamagedError, InputChangedError, MalformedError, ProgramError, UsageError
+from airflow_amr.model.job import Job, Order, Split, attempt_name, task_index
+from airflow_amr.model.manifest import JOB_NAME, STATEMENTS_NAME
+from airflow_amr.model.receipt import Reading, Receipt, Result, StageReceipt, segments_in
+from airflow_amr.provenance.published import PublishedJob, TaskStage
+from airflow_amr.provenance.ranges import Ranges
+from airflow_amr.replay.replayer import Replayer, entry_rows, part_rows
+from airflow_amr.runtime.inputs import Feed, StageInput, stage_input
+from airflow_amr.runtime.program.process import Limits
+from airflow_amr.runtime.program.workspace import unpack_bundle
+from airflow_amr.runtime.shuffle.entries import numbers_of, read_entries
+from airflow_amr.runtime.stage import open_result
+from airflow_amr.storage import filesystems
+from airflow_amr.storage.blobs import CHUNK_BYTES, blob_of, file_chunks, read_small
+from airflow_amr.storage.filesystems import LOCAL, naming_full_disk
+from airflow_amr.support.byte_strings import (
+    Binaries,
+    Ints,
+    Lines,
+    binaries,
+    bytes_of,
+    concatenated,
+    join,
+    offsets_of,
+    running_total,
+    scalar,
+    take,
+)
+from airflow_amr.support.columns import run_starts, runs_of
+from airflow_amr.support.signing import unseal
+
+_MOST_PRINTED_BYTES = 16 << 30
+
+Credentials = Callable[[Job, str], Mapping[str, str]]
+"""Those of a job, given its audit folder."""
+
+
+class Units(NamedTuple):
+    """Records or groups: the bytes that a program is fed for each, and how many lines those are."""
+
+    data: Binaries
+    lines: Ints
+
+    def sizes(self, chosen: Ints) -> Ints:
+        offsets = offsets_of(self.data)
+        sizes: Ints = offsets[chosen + 1] - offsets[chosen]
+        return sizes
+
+    def feeds(self, chosen: Ints) -> Iterator[Feed]:
+        for _, run in runs_of(running_total(self.sizes(chosen))[:-1] // CHUNK_BYTES):
+            yield Feed(take(self.data, chosen[run]), self.lines[chosen[run]], np.arange(run.start, run.stop))
+
+
+class Printed(NamedTuple):
+    rows: Lines
+    bounds: dict[Reading, Ints]
+    """If spans were asked for, and the program gave them."""
+
+
+class Programs:
+    """Everything is checked against its digest. A replay that fails or passes the deadline is a ProgramError."""
+
+    def __init__(self, published: PublishedJob, credentials: Credentials, scratch: Path, deadline: float) -> None:
+        self._published, self._storage, self._deadline = published, published.storage, deadline
+        folder, self.scratch = published.manifest.audit_folder, scratch
+        try:
+            self.job = msgspec.json.decode(b"".join(file_chunks(self._storage, f"{folder}/{JOB_NAME}")), type=Job)
+        except (FileNotFoundError, msgspec.DecodeError):
+            raise DamagedError(f"{folder}/{JOB_NAME} is missing or damaged") from None
+        self._credentials = dict(credentials(self.job, folder))
+        self._files = unpack_bundle(self._storage, segments_in(folder, (self.job.bundle,))[0], scratch / "bundles")
+        self.replay_whole, self.shuffled = cache(self._replay_whole), cache(self._shuffled)
+
+    def replay(self, stage: TaskStage, units: Units, chosen: Ints, *, spans: bool = False) -> Printed:
+        """What a fresh process prints for these units, in this order."""
+        with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as name:
+            run, batches = self._replayer(stage, Path(name), spans).some(units.feeds(chosen))
+            rows = concatenated(batches)
+            return Printed(rows, {reading: bounds.read() for reading, bounds in run.spans.finish().items()})
+
+    def _replayer(self, stage: TaskStage, scratch: Path, capture: bool) -> Replayer:
+        if (seconds := self._deadline - time.monotonic()) <= 0:
+            raise ProgramError("there is no time left")
+        order = self._order(stage)
+        order = replace(order, job=replace(self.job, capture=capture))
+        return Replayer(order, stage.finding.stage, self._files, scratch, Limits(seconds, _MOST_PRINTED_BYTES))
+
+    def _order(self, stage: TaskStage) -> Order:
+        return Order(self.job, stage.attempt.task, stage.attempt.number, stage.attempt.split, (), self._credentials)
+
+    def claimed(self, stage: TaskStage) -> StageReceipt:
+        """What the worker's receipt says of the stage. Its files may have been removed since."""
+        return self._claimed[attempt_name(stage.attempt.task, stage.attempt.number), stage.finding.stage]
+
+    @cached_property
+    def _claimed(self) -> dict[tuple[str, str], StageReceipt]:
+        blob, url = self._published.manifest.statements, f"{self._published.dataset.metadata}/{STATEMENTS_NAME}"
+        found: dict[tuple[str, str], StageReceipt] = {}
+        for envelope in read_small(self._storage, url, blob.digest, blob.size).splitlines():
+            with suppress(MalformedError):  # a verdict
+                receipt = unseal(envelope, Receipt, None)
+                found |= {(receipt.attempt, each.stage): each for each in receipt.stages}
+        return found
+
+    def _shuffled(self, stage: TaskStage) -> Result:
+        """A mapper's or combiner's output: the worker's if that was kept, and otherwise made again."""
+        claimed, folder = self.claimed(stage), self._order(stage).folder
+        if self._storage.exists(f"{folder}/{claimed.output_name}"):
+            return open_result(self._storage, self.job, folder, claimed)
+        return self.replay_whole(stage)
+
+    def input(self, stage: TaskStage) -> StageInput:
+        order, mapped = self._order(stage), None
+        if not order.split:
+            index = task_index(order.task)
+            segments = (self.shuffled(each[-1]).segments()[index] for each in self._published.maps)
+            order = replace(order, segments=tuple(segments))
+        elif stage.finding.stage == "combine":
+            mapped = self.shuffled(self._published.tasks[order.task][0])
+        else:
+            order = replace(order, split=self._as_it_is_now(order.split))
+        return stage_input(self._storage, order, stage.finding.stage, mapped, self.scratch)
+
+    def _as_it_is_now(self, split: Split) -> Split:
+        """Input is compared by content, so that a file which has only been touched or copied back will do."""
+        filesystem, path = self._storage.locate(split.file.url)
+        try:
+            info = filesystem.info(path)
+        except FileNotFoundError:
+            raise InputChangedError(f"{split.file.url} has changed or gone") from None
+        return replace(split, file=replace(split.file, size=info["size"], modified=filesystems.stamp(info)))
+
+    def check_input(self, stage: TaskStage, read: str) -> None:
+        if (split := stage.attempt.split) and stage.finding.stage == "map" and read != self.claimed(stage).read:
+            raise InputChangedError(f"{split.file.url} has changed or gone")
+
+    def _replay_whole(self, stage: TaskStage) -> Result:
+        """Raises an AmrError unless the program still prints what passed the audit."""
+        result = self._replayer(stage, self.scratch, capture=False).whole(self.input(stage))
+        self.check_input(stage, result.receipt.read)
+        audited = (self.claimed(stage).output_name, *stage.finding.replay_digests)
+        if result.receipt.output_name not in audited:
+            raise ProgramError("a whole replay does not give the output that was audited")
+        return result
+
+
+MAX_OUTPUT_BYTES = 1 << 30
+
+
+class ReplayInput:
+    def __init__(self, programs: Programs, stage: TaskStage) -> None:
+        """Raises an AmrError that says what is missing."""
+        self._programs, self._stage = programs, stage
+        if programs.claimed(stage).output_size > MAX_OUTPUT_BYTES:
+            raise UsageError(f"a task printed more than {MAX_OUTPUT_BYTES >> 30} GiB, which is too much to hold")
+        self.units = self._read_units()
+        self.emission_numbers: Ints | None = None
+        """Of a shuffled map's rows, as they are stored."""
+        self.rows = self._shuffled_rows() if programs.job.shuffles(stage.finding.stage) else self._part_rows()
+        """In the order printed."""
+
+    def replay(self, units: Ints) -> Lines:
+        return self._programs.replay(self._stage, self.units, units).rows
+
+    def recorded_bounds(self) -> Ints:
+        """The rows that were printed before each unit, then in all."""
+        provenance = self._stage.provenance
+        if "source" not in provenance:
+            return provenance["bounds"].read()
+        return np.cumsum(np.bincount(provenance["source"].read() + 1, minlength=len(self.units.data) + 1))
+
+    def _read_units(self) -> Units:
+        source, scratch = self._programs.input(self._stage), self._programs.scratch
+        columns = [np.empty((3, 0), np.int64)]
+        with naming_full_disk(str(scratch)), tempfile.TemporaryFile(dir=scratch) as file:
+            for feed in (batch.feed() for batches in source.streams() for batch in batches):
+                file.write(bytes_of(feed.pieces))
+                columns.append(np.array([feed.units, feed.lines, np.diff(offsets_of(feed.pieces))]))
+            self._programs.check_input(self._stage, source.digest)
+            file.flush()
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else b""
+        numbers, lines, sizes = np.concatenate(columns, axis=1)
+        edges = np.append(run_starts(numbers), len(numbers)) if len(numbers) else np.zeros(1, np.int64)
+        return Units(binaries(running_total(sizes)[edges], mapped), np.diff(running_total(lines)[edges]))
+
+    def _part_rows(self) -> Lines:
+        job, task = self._stage.job, self._stage.attempt.task
+        part = job.parts[job.part_of[task]] if task in job.part_of else None
+        pages = (found.texts for found in part.read(Ranges.between(0, len(part)))) if part else ()
+        rows = concatenated(join(texts, b"\n", scalar(b"")) for texts in pages if texts is not None)
+        if (blob_of([bytes_of(rows)]),) == self._programs.claimed(self._stage).output:
+            return rows
+        # It was replaced, or its format is not lines.
+        return concatenated(part_rows(LOCAL, self._programs.replay_whole(self._stage).segments()[0]))
+
+    def _shuffled_rows(self) -> Lines:
+        stage, rows, numbers = self._stage, [], [np.empty(0, np.int64)]
+        for segment in self._programs.shuffled(stage).segments():
+            for entries in list(read_entries(stage.job.storage, segment)):  # none is used before the digest is checked
+                rows.append(entry_rows(entries))
+                numbers.append(numbers_of(entries).astype(np.int64))
+        if "source" not in stage.provenance:
+            return concatenated(rows)
+        # The auditor's provenance gives the order. The file's own numbers are the worker's word.
+        source = stage.provenance["source"].read()
+        order = np.argsort(source) if stage.is_wide else np.lexsort((np.concatenate(numbers), source))
+        self.emission_numbers = np.argsort(order)
+        return take(concatenated(rows), order)

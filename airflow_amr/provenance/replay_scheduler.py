@@ -1,0 +1,218 @@
+"""Runs a trace's replays: it confirms the recorded spans that the answer uses, and narrows the wide ones.
+
+It shares out the trace's time, saves what the replays show, and says why any of this was not possible.
+"""
+
+import logging
+import math
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from airflow_amr.model.errors import AmrError, DamagedError, ProgramError
+from airflow_amr.model.value import digest_of
+from airflow_amr.provenance.job_trace import Direction, JobTrace, Step
+from airflow_amr.provenance.published import PublishedJob, TaskStage
+from airflow_amr.provenance.ranges import Ranges, Reach
+from airflow_amr.provenance.refined_spans import Asked, Spans, Standing
+
+if TYPE_CHECKING:
+    from airflow_amr.provenance.replay_input import Credentials, Programs
+
+
+log = logging.getLogger(__name__)
+
+_SMALL_JOB_MAPS, _SMALL_JOB_BYTES = 32, 8 << 20
+_THREADS = 6  # most of a small replay is waiting for its process
+_OUT_OF_TIME = "the time for replays ran out. Trace again to go on from there, or raise --refine-seconds"
+
+
+class DisprovedError(Exception):
+    """A stage's recorded spans are wrong. It is now one wide span, and the job must be crossed again."""
+
+
+class Refiner(ExitStack):
+    def __init__(
+        self, seconds: float, complete: bool, is_own: Callable[[PublishedJob], bool], credentials: "Credentials"
+    ) -> None:
+        """Only the code of a job that `is_own` is run: anyone can write a manifest."""
+        super().__init__()
+        self._seconds, self._deadline, self._complete = seconds, time.monotonic() + seconds, complete
+        self._is_own, self._credentials, self._programs = cache(is_own), credentials, cache(self._open_programs)
+        self._visited: set[TaskStage] = set()
+        self.why_wide: dict[TaskStage, str] = {}
+
+    @cached_property
+    def _scratch(self) -> Path:
+        return Path(self.enter_context(tempfile.TemporaryDirectory(prefix="amr-trace-", ignore_cleanup_errors=True)))
+
+    @cached_property
+    def _threads(self) -> ThreadPoolExecutor:
+        threads = ThreadPoolExecutor(_THREADS)
+        self.callback(threads.shutdown, cancel_futures=True)
+        return threads
+
+    def _open_programs(self, job: PublishedJob) -> "Programs":
+        from airflow_amr.provenance.replay_input import Programs
+
+        return Programs(job, self._credentials, self._scratch, self._deadline)
+
+    def _obstacle(self, stage: TaskStage) -> str:
+        """Why the stage's program may not be replayed now, if it may not."""
+        policy = stage.job.manifest.policy
+        if not policy or policy.mode(stage.finding.stage) != "confined":
+            return "the job does not allow confined replays"
+        if not self._seconds:
+            return "no replays were run. `amr trace` runs them"
+        if time.monotonic() >= self._deadline:
+            return _OUT_OF_TIME
+        from airflow_amr.replay.confine import why_not
+
+        if why_not():
+            return "this system cannot confine replays"
+        if not self._is_own(stage.job):
+            return (
+                "another slice published the job, or its ledger is out of reach, so its code is not run. Check AMR_HOME"
+            )
+        return ""
+
+    def _why(self, error: AmrError | OSError) -> str:
+        if time.monotonic() >= self._deadline:
+            return _OUT_OF_TIME
+        if isinstance(error, DamagedError):
+            return "the programs or rows that replays need have expired or are damaged"
+        if isinstance(error, ProgramError):  # its text may quote records
+            return "a whole replay of the task fails here, or does not print what it printed in the job"
+        if isinstance(error, PermissionError):
+            return "you may not read the job's programs or its input"
+        return str(error).rstrip(".")
+
+    def confirm(self, job: PublishedJob, job_trace: JobTrace, direction: Direction) -> str:
+        """Why the job_trace's recorded spans could not be tested. Empty if they hold. Raises DisprovedError."""
+        policy, steps, backward = job.manifest.policy, job_trace.steps, direction == "backward"
+        name = f"confirmed-{_digest(steps, direction)}"
+        names = [f"{name}-complete"] if self._complete else [name, f"{name}-complete"]
+        if not steps or any(job.saved.get(each) is not None for each in names):
+            return ""
+        if obstacle := next(filter(None, (self._obstacle(step.stage) for step in steps)), ""):
+            return obstacle
+        from airflow_amr.provenance.confirmation import SmallJob, TooLargeError
+
+        try:
+            programs = self._programs(job)
+            may_run_small = policy and not (
+                policy.replay or job_trace.met_wide_stage or self.tests_to_the_end(job, backward)
+            )
+            if not (may_run_small and SmallJob(job, steps, backward).confirms(programs, self._threads)):
+                # Mappers first: they need only their own input, and a reducer needs all of theirs.
+                for step in sorted(steps, key=lambda step: step.stage.finding.stage != "map"):
+                    self._test(programs, step, backward)
+        except TooLargeError:
+            return "the answer has too many records to replay quickly. `amr trace --complete` replays them all"
+        except (AmrError, OSError) as error:
+            return self._why(error)
+        job.saved.put(names[0], {})
+        return ""
+
+    def tests_to_the_end(self, job: PublishedJob, backward: bool) -> bool:
+        """Whether replays cover whole tasks. Forward they do where that is quick, since an effect may show far on."""
+        splits = [each.split for each in job.manifest.attempts if each.split]
+        is_small = len(splits) <= _SMALL_JOB_MAPS and sum(split.length for split in splits) <= _SMALL_JOB_BYTES
+        return self._complete or (is_small and not backward)
+
+    def _test(self, programs: "Programs", step: Step, backward: bool) -> None:
+        """On the stage's real input, and against the rows that it really printed."""
+        from airflow_amr.provenance.confirmation import Selection, Spanned, held_spans, select
+        from airflow_amr.provenance.replay_input import ReplayInput
+
+        stage, everything = step.stage, Ranges.between(0, step.stage.finding.units)
+        log.info("Testing the %s stage of %s, task %s", stage.finding.stage, stage.job.name, stage.attempt.task)
+        if stage.finding.stage == "reduce":
+            list(self._threads.map(programs.shuffled, [stages[-1] for stages in stage.job.maps]))
+        replay_input = ReplayInput(programs, stage)
+        selection = select(stage, step.units, backward)
+        if self.tests_to_the_end(stage.job, backward):
+            selection = Selection(step.units, everything if self._complete else selection.near, everything)
+        recorded = Spanned(replay_input.rows, replay_input.recorded_bounds())
+        if not held_spans(programs, stage, replay_input.units, selection, backward, recorded, shuffle=self._complete):
+            programs.replay_whole(stage)  # or the cause could be this host, and not the spans
+            if time.monotonic() >= self._deadline:
+                raise ProgramError("there is no time left")
+            stage.widen(replay_input.emission_numbers)
+            raise DisprovedError
+
+    def spans(self, stage: TaskStage, direction: Direction, reach: Reach) -> Spans | None:
+        self._visited.add(stage)
+        saved, obstacle = stage.job.saved.get(stage.name), self._obstacle(stage)
+        if not saved and obstacle:
+            self.why_wide[stage] = obstacle
+            return None
+        spans = Spans.of(saved) if saved else Spans.wide(stage.finding.units, stage.rows)
+        asked = Asked(spans, reach, direction == "backward")
+        if not (spans.worth_dividing(asked) or len(spans.worth_confirming(asked))):
+            obstacle = ""
+        elif not obstacle:
+            spans, obstacle = self._refine(stage, spans, asked)
+        self.why_wide[stage] = obstacle or (
+            f"what it prints for one {stage.finding.unit} depends on others, so they cannot be replayed apart"
+            if len(spans.touched(asked, Standing.STUCK))
+            else "it prints equal lines in an order of its own, so they cannot be told apart"
+        )
+        return spans
+
+    def _refine(self, stage: TaskStage, spans: Spans, asked: Asked) -> tuple[Spans, str]:
+        from airflow_amr.provenance.replay_input import ReplayInput
+        from airflow_amr.provenance.span_refinement import Narrowing, StartAgainError, Unconfirmed
+
+        log.info("Refining the %s stage of %s, task %s", stage.finding.stage, stage.job.name, stage.attempt.task)
+        try:
+            programs = self._programs(stage.job)
+            replay_input = ReplayInput(programs, stage)
+        except (AmrError, OSError) as error:
+            return spans, self._why(error)
+        left = Unconfirmed()
+        while True:
+            with ThreadPoolExecutor(_THREADS) as threads:  # its own, so that none still changes the spans afterwards
+                narrowing = Narrowing(programs.job, stage, replay_input, spans, threads, self._deadline)
+                try:
+                    narrowing.divide(asked)
+                    if len(guessed := spans.worth_confirming(asked)):
+                        left = narrowing.confirm(guessed, self._end_of_share(stage), asked.backward)
+                    break
+                except StartAgainError as error:
+                    spans = error.spans
+        stage.job.saved.put(stage.name, spans.columns())
+        if narrowing.failed:
+            return spans, "it fails when it is replayed on a part of its input"
+        if left.replays and not spans.worth_dividing(asked):
+            return spans, (
+                f"in {stage.attempt.task}, {left.replays:,} {stage.finding.unit}s that seem to belong have yet to be "
+                f"replayed alone, which takes about {math.ceil(left.seconds):,} seconds. Raise --refine-seconds"
+            )
+        return spans, _OUT_OF_TIME if spans.worth_dividing(asked) else ""
+
+    def _end_of_share(self, stage: TaskStage) -> float:
+        """Confirming one task's guesses must leave time to narrow the others."""
+        stages = (each for stages in stage.job.tasks.values() for each in stages)
+        peers = [each for each in stages if each.finding.stage == stage.finding.stage and each.is_wide]
+        now = time.monotonic()
+        return now + (self._deadline - now) / (1 + len(set(peers) - self._visited))
+
+
+def _digest(steps: Sequence[Step], direction: Direction) -> str:
+    parts = (
+        part
+        for stage, units, rows in steps
+        for runs in (units, rows)
+        for part in (
+            f"{direction} {stage.name} {len(runs.starts)} ".encode(),
+            runs.starts.tobytes(),
+            runs.stops.tobytes(),
+        )
+    )
+    return digest_of(b"".join(parts))

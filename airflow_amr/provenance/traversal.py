@@ -1,0 +1,376 @@
+"""RAMP's Definition 2.1: a trace is the union of the traces of what one step leads to. Forward is its converse.
+
+Where a trace starts: from a file and some of its lines, to the records of the jobs that wrote or read it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from airflow_amr.model.errors import DamagedError, InputChangedError, UsageError
+from airflow_amr.model.job import InputFile
+from airflow_amr.model.manifest import SideInput, folder_of_dataset
+from airflow_amr.model.value import ROLES
+from airflow_amr.provenance.answer import Context, File, Hit, JobInfo, Note, Trace, search
+from airflow_amr.provenance.catalog import Catalog, side_file_names
+from airflow_amr.provenance.files import PagedFile, carry, same_records
+from airflow_amr.provenance.job_trace import Direction, JobTrace
+from airflow_amr.provenance.published import PublishedJob
+from airflow_amr.provenance.ranges import Ranges, Reach
+from airflow_amr.provenance.replay_scheduler import DisprovedError, Refiner
+from airflow_amr.runtime.inputs import check_unchanged
+from airflow_amr.storage.filesystems import real_url
+
+Allow = Callable[[JobInfo], bool]
+WITHHELD = Note("withheld", "Part of the answer is withheld: it passes through a job that you may not see.")
+
+
+class Walk:
+    """One question. Jobs are crossed in order of publication, so that both arms of a diamond arrive before its tip."""
+
+    def __init__(self, catalog: Catalog, refiner: Refiner, allow: Allow, direction: Direction, one_step: bool) -> None:
+        self._catalog, self._refiner, self._allow = catalog, refiner, allow
+        self.backward, self._one_step = direction == "backward", one_step
+        self._waiting: dict[PublishedJob, dict[int, list[Reach]]] = defaultdict(lambda: defaultdict(list))
+        self._hits: dict[Hashable, list[Hit]] = defaultdict(list)
+        self._headers: dict[Hashable, list[Hit]] = defaultdict(list)
+        self._reached_by_side_file: set[PublishedJob] = set()
+        self.trace = Trace()
+
+    def start(self, file: File, reach: Reach) -> None:
+        if not self.backward:
+            self._into_readers(file, reach, any_version=True)
+        elif file.side == "output":
+            self._waiting[file.job][file.number].append(reach)
+        else:
+            self._before(file, reach, list_here=False)
+
+    def _into_readers(self, file: File, reach: Reach, *, any_version: bool) -> None:
+        if not reach:
+            return
+        read = file.job.inputs[file.number].file if file.side == "input" else None
+        dataset = read.dataset if read else file.job.dataset.digest
+        readers = list(self.readers(dataset, file.url, any_version=any_version))
+        if read and (file.job, file.number) not in readers:
+            readers.append((file.job, file.number))
+            message = f"The link {file.url} now leads elsewhere, so other jobs that read the same file may be left out."
+            self.cut_short(Note("changed", message))
+        for reader, number in readers:
+            theirs = reader.inputs[number]
+            is_unchanged = read and (theirs.file.size, theirs.file.modified) == (read.size, read.modified)
+            if is_unchanged or (dataset and theirs.file.dataset == dataset):
+                self.enter(reader, number, self._carried(reach, file.paged, theirs.paged))
+            elif same_records(reach.possible, file.paged, theirs.paged):
+                self.enter(reader, number, reach)
+            else:
+                message = f"Job {reader.name} ({reader.id}) read another version of {file.url}, so it is left out."
+                self.cut_short(Note("changed", message))
+
+    def enter(self, job: PublishedJob, input_number: int, reach: Reach) -> None:
+        self._waiting[job][input_number].append(reach)
+
+    def readers(self, dataset: str, url: str, *, any_version: bool) -> Iterable[tuple[PublishedJob, int]]:
+        """The jobs that a forward trace can enter from this file, each with its own number for it.
+
+        With `any_version`, also those that read another dataset's file at this path. Those that had it as a side file
+        are crossed here.
+        """
+        made = self._catalog.record(dataset) if dataset and not any_version else None
+        path = real_url(url)
+        for record in self._catalog.readers(dataset, url, any_version=any_version):
+            if made and record.published <= made.published:
+                continue  # it was given a folder above the dataset, before the dataset was there
+            job = self._catalog.open(record)
+            if not job:
+                self._lost_reader(record.job_id, record.digest, replaced=record.replaced is not None)
+                continue
+            files = sorted({each.split.file for each in job.manifest.attempts if each.split}, key=lambda file: file.url)
+            numbers = [
+                number
+                for number, file in enumerate(files)
+                if self._is_the_file(file, dataset, url) or (any_version and real_url(file.url) == path)
+            ]
+            as_side_file = record.digest != dataset and any(
+                _ships(side, dataset, path, any_version) for side in job.manifest.side_inputs
+            )
+            if (numbers or as_side_file) and self._may_enter(job):
+                yield from ((job, number) for number in numbers)
+                if as_side_file:
+                    self._through_side_file(job, url)
+            if not job.manifest.side_inputs and (names := side_file_names(path).intersection(job.manifest.side_files)):
+                message = (
+                    f"Job {job.id} had a side file named {min(names)} and did not record its path, so it is left out."
+                )
+                self.cut_short(Note("gone", message) if self._allow(JobInfo.of(job)) else WITHHELD)
+            elif not (numbers or as_side_file or dataset):
+                message = f"Job {job.id} read {url} through a link that now leads elsewhere, so it is left out."
+                self.cut_short(Note("changed", message) if self._allow(JobInfo.of(job)) else WITHHELD)
+
+    def _through_side_file(self, job: PublishedJob, url: str) -> None:
+        """What a program does with a side file is not recorded, so any row may depend on any of its lines."""
+        if job not in self._reached_by_side_file:
+            self._reached_by_side_file.add(job)
+            self._describe(job, JobTrace(job))
+            message = f"The answer is a superset: any row of {_name(job)} may depend on its side file {url}."
+            self.trace.note(Note("inexact", message))
+            for number, part in enumerate(job.manifest.parts):
+                self._after(File(job, "output", number), Reach(Ranges.between(0, part.rows)))
+
+    def finish(self) -> Trace:
+        while self._waiting:
+            job = (max if self.backward else min)(self._waiting, key=_order)
+            self._cross(job, {number: Reach.union(each) for number, each in self._waiting.pop(job).items()})
+        self.trace.hits, self.trace.headers = _merged(self._hits), _merged(self._headers)
+        if all(hit.reach.exact for hit in self.trace.hits):  # another way made sure of what a wide span could not
+            self.trace.notes[:] = [note for note in self.trace.notes if note.kind != "inexact"]
+        return self.trace
+
+    def cut_short(self, note: Note) -> None:
+        self.trace.complete = False
+        self.trace.note(note)
+
+    def _cross(self, job: PublishedJob, asked: dict[int, Reach]) -> None:
+        try:
+            job_trace, found = self._confirmed_job_trace(job, asked)
+        except DamagedError as error:
+            self.cut_short(Note("gone", f"The provenance of {_name(job)} is damaged or gone: {error}."))
+            return
+        self._describe(job, job_trace)
+        for number, reach in sorted(found.items()):
+            if self.backward:
+                self._before(File(job, "input", number), reach, list_here=True)
+            else:
+                self._after(File(job, "output", number), reach)
+
+    def _confirmed_job_trace(self, job: PublishedJob, asked: dict[int, Reach]) -> tuple[JobTrace, dict[int, Reach]]:
+        while True:
+            job_trace = JobTrace(job, self._refiner.spans)
+            found = job_trace.back(asked) if self.backward else job_trace.forward(asked)
+            with suppress(DisprovedError):
+                if why := self._refiner.confirm(job, job_trace, "backward" if self.backward else "forward"):
+                    self.trace.unconfirmed.setdefault(why, []).append(job.name)
+                elif job_trace.steps and not (self.backward or self._refiner.tests_to_the_end(job, backward=False)):
+                    self.trace.tested_nearby = True
+                return job_trace, found
+
+    def _before(self, file: File, reach: Reach, list_here: bool) -> None:
+        read = file.job.inputs[file.number].file
+        maker = self._catalog.maker_of(read) if read.dataset else None
+        if not self._catalog.may_show(file, self._allow):
+            self.cut_short(WITHHELD)
+        elif not read.dataset or (self._one_step and list_here):
+            self._hits[_identity(file)].append(Hit(file, reach))
+        elif maker and maker.audited and (part := maker.part_read_as(read)) is not None:
+            self._waiting[maker][part].append(self._carried(reach, file.paged, maker.parts[part]))
+        else:
+            if list_here:
+                self._hits[_identity(file)].append(Hit(file, reach))
+            self.cut_short(
+                Note("unaudited", f"The trace stops at {maker.output}, which is unaudited and so has no provenance.")
+                if maker and not maker.audited
+                else Note(
+                    "gone", f"The trace stops at {read.url}: the output that was there has gone, with its provenance."
+                )
+            )
+
+    def _after(self, file: File, reach: Reach) -> None:
+        if file.job.replaced:
+            message = f"The trace passes through what {_name(file.job)} wrote at {file.job.output}, since replaced."
+            self.trace.note(Note("replaced", message))
+        if self._one_step or not file.job.replaced:
+            self._hits[file.id].append(Hit(file, reach))
+        if not self._one_step:  # another version's readers are reached through the job that made that version
+            self._into_readers(file, reach, any_version=False)
+
+    def _is_the_file(self, file: InputFile, dataset: str, url: str) -> bool:
+        if file.dataset != dataset:
+            return False
+        if maker := self._catalog.maker_of(file) if dataset else None:
+            part = maker.part_read_as(file)
+            named = real_url(url).rpartition("/")[2]
+            return file.url == url or (part is not None and maker.manifest.parts[part].name == named)
+        return real_url(file.url) == real_url(url)
+
+    def _carried(self, reach: Reach, source: PagedFile, target: PagedFile) -> Reach:
+        carried = carry(reach, source, target)
+        if reach.exact and not carried.exact:
+            message = f"The answer is a superset: {source.url} was cut into other records than it was written as."
+            self.trace.note(Note("inexact", message))
+        return carried
+
+    def _may_enter(self, job: PublishedJob) -> bool:
+        if not self._allow(JobInfo.of(job)):
+            self.cut_short(WITHHELD)
+            return False
+        if not job.audited:
+            message = f"Any line of {job.output} may have been touched: it is unaudited, and so has no provenance."
+            self.cut_short(Note("unaudited", message))
+        return job.audited
+
+    def _lost_reader(self, job_id: str, digest: str, replaced: bool) -> None:
+        job = self._catalog.summary(job_id)
+        if replaced and (self._one_step or not self._catalog.readers(digest)):  # nothing that it made is left
+            message = f"An earlier job read this too, but what it wrote at {job.output} has since been replaced."
+            self.trace.note(Note("replaced", message) if self._allow(job) else WITHHELD)
+            return
+        gone = Note(
+            "gone", f"Job {job_id} read this too, but what it wrote at {job.output} has gone, with its provenance."
+        )
+        self.cut_short(gone if self._allow(job) else WITHHELD)
+
+    def _describe(self, job: PublishedJob, job_trace: JobTrace) -> None:
+        if (info := JobInfo.of(job)) not in self.trace.jobs:
+            self.trace.jobs.append(info)
+            origins = {side.link: (side.url, side.dataset) for side in job.manifest.side_inputs}
+            self.trace.side_files += [
+                Context("side file", job.id, name, None, *origins.get(name, ())) for name in job.manifest.side_files
+            ]
+        for index in sorted(job_trace.headers):
+            number, first = job.places[index]
+            file = File(job, "input", number)
+            if self._catalog.may_show(file, self._allow):
+                self._headers[_identity(file)].append(Hit(file, Reach.exactly(Ranges.between(first, first + 1))))
+        if job_trace.left_from_header:
+            self.trace.note(
+                Note("inexact", f"The answer is a superset: any row of {_name(job)} may depend on its header.")
+            )
+        for stage in job_trace.wide:
+            why = self._refiner.why_wide[stage]
+            message = f"The answer is a superset, because of the {ROLES[stage.finding.stage]} of {_name(job)}: {why}."
+            self.trace.note(Note("inexact", message))
+
+
+def _order(job: PublishedJob) -> tuple[str, int]:
+    return job.manifest.published, job.manifest.chain[0]
+
+
+def _name(job: PublishedJob) -> str:
+    return f"job {job.manifest.name} ({job.id})"
+
+
+def _ships(side: SideInput, dataset: str, path: str, any_version: bool) -> bool:
+    """Whether a side file is this file, or a folder that holds it."""
+    if f"{path}/".startswith(f"{side.url}/") and (any_version or not side.dataset):
+        return True
+    part = side.url.removeprefix(folder_of_dataset(side.url))  # by name, since a dataset may have been moved
+    return bool(dataset) and side.dataset == dataset and path.endswith(part)
+
+
+def _identity(file: File) -> Hashable:
+    """Equal for the same bytes, however many jobs read them."""
+    read = file.job.inputs[file.number].file
+    return real_url(read.url), read.size, read.modified, file.paged.numbering
+
+
+def _merged(hits: dict[Hashable, list[Hit]]) -> list[Hit]:
+    merged = [Hit(same[0].file, Reach.union(hit.reach for hit in same)) for same in hits.values()]
+    return sorted((hit for hit in merged if hit.reach), key=lambda hit: hit.file.url)
+
+
+class WithheldError(UsageError):
+    def __init__(self) -> None:
+        super().__init__("You may not see this job's records.")
+
+
+def check_traceable(job: PublishedJob) -> None:
+    if not job.audited:
+        raise UsageError(f"{job.output} is unaudited, so it has no provenance. Run its job again with the audit on.")
+
+
+@dataclass(frozen=True)
+class Question:
+    lines: list[range]
+    offsets: list[range]
+    pattern: str | None
+
+    def ask_of_file(self, walk: Walk, file: File) -> None:
+        """By the job's own numbering, whatever has become of the file since."""
+        walk.start(file, Reach.exactly(self._chosen(walk, file)))
+
+    def ask_at(self, walk: Walk, catalog: Catalog, url: str, allow: Allow) -> None:
+        """By the file as it is now."""
+        held, whole = catalog.holding(url), catalog.at(real_url(url))
+        job = held[0] if held else whole
+        if job and not allow(JobInfo.of(job)):
+            raise WithheldError
+        if job and (job.audited or walk.backward or whole):
+            check_traceable(job)
+            if whole and (self.lines or self.offsets):
+                raise UsageError(f"{url} is a folder. Name one of its parts, as in {url}/part-00000:1.")
+            for part in [held[1]] if held else range(len(job.parts)):
+                self._ask_of_part(walk, File(job, "output", part))
+        elif not walk.backward:
+            self._ask_of_readers(walk, url, job.dataset.digest if job else "")
+        elif catalog.storage.exists(url):
+            raise UsageError(
+                f"{url} is not a part of a published output, so it has no provenance. "
+                "To find what its lines fed, trace it forward (--forward)."
+            )
+        else:
+            raise UsageError(f"{url} does not exist. Check the path. Lines are given as FILE:3,7-9, or by --match.")
+
+    def _ask_of_part(self, walk: Walk, part: File) -> None:
+        numbers = self._chosen(walk, part)
+        if not _as_it_was(part, numbers):
+            raise UsageError(_changed(part))
+        walk.start(part, Reach.exactly(numbers))
+
+    def _ask_of_readers(self, walk: Walk, url: str, dataset: str) -> None:
+        readers = [File(job, "input", number) for job, number in walk.readers(dataset, url, any_version=True)]
+        if not (readers or walk.trace.notes):
+            raise UsageError(
+                f"No published job of this slice has read {url}. Check the path, and that AMR_HOME is the job's."
+            )
+        for file in readers:
+            try:
+                check_unchanged(file.job.storage, file.job.inputs[file.number].file)
+                numbers = self._chosen(walk, file)
+            except InputChangedError:
+                numbers = self._chosen_if_still_there(walk, file)
+            walk.enter(file.job, file.number, Reach.exactly(numbers))
+
+    def _chosen_if_still_there(self, walk: Walk, file: File) -> Ranges:
+        try:
+            if _as_it_was(file, numbers := self._chosen(walk, file)):
+                return numbers
+        except UsageError:
+            pass
+        advice = f" To trace its lines as that job numbered them, add --job {file.job.id}."
+        walk.cut_short(Note("changed", _changed(file) + advice))
+        return Ranges.between(0, 0)
+
+    def _chosen(self, walk: Walk, file: File) -> Ranges:
+        if not (self.lines or self.offsets or self.pattern is not None):
+            raise UsageError(f"Say which lines of {file.url} to trace: FILE:LINE, FILE@OFFSET, or a pattern (--match).")
+        for lines in self.lines:
+            if lines and not 1 <= lines[0] <= lines[-1] <= file.lines:
+                missing = lines[0] if lines[0] < 1 else lines[-1]
+                raise UsageError(f"{file.url} has no line {missing:,}. It has {file.lines:,}, counted from 1.")
+        edges = [(lines[0] - 1, lines[-1]) for lines in self.lines if lines]
+        for offset in (offset for offsets in self.offsets for offset in offsets):
+            number = file.paged.number_at(offset) if 0 <= offset < 2**63 else None
+            if number is None:
+                raise UsageError(f"{file.url} has no line at offset {offset:,}, or has changed there.")
+            edges.append((number, number + 1))
+        chosen = [Ranges.covering(*np.array(edges, np.int64).reshape(-1, 2).T)]
+        if self.pattern is not None:
+            found, _ = search(
+                file, self.pattern, regex=True, ignore_case=False, from_line=1, limit=math.inf, max_bytes=math.inf
+            )
+            chosen.append(found.hits[0].reach.possible)
+            for note in found.notes:
+                walk.cut_short(note)
+        return Ranges.union(chosen)
+
+
+def _as_it_was(file: File, numbers: Ranges) -> bool:
+    return all(found.texts is not None for found in file.paged.read(numbers))
+
+
+def _changed(file: File) -> str:
+    verb = "read" if file.side == "input" else "wrote"
+    return f"{file.url} has changed or gone since job {file.job.id} {verb} it, so those lines are not the job's."

@@ -1,0 +1,1 @@
+"""Puts a job's output in place, and verifies one that is."""

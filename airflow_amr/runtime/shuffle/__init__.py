@@ -1,0 +1,1 @@
+"""Partitions, sorts, stores and merges map output."""

@@ -1,1 +1,0 @@
-"""One tenant's settings, the loop that drives its jobs, and the queries that the CLI and UI share."""

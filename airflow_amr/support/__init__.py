@@ -1,0 +1,1 @@
+"""Signing, byte strings and columns. Nothing here knows of MapReduce."""

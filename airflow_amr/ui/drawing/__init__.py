@@ -1,1 +1,0 @@
-"""Geometry for the SVG that the templates draw."""
