@@ -21,7 +21,7 @@ def test_only_the_current_dataset_counts_and_only_if_it_was_audited_hard_enough(
     bench.run(COMMAND, Policy(replay={"map": "off"}), overwrite=True)
     assert "replays turned off" in lack(bench)
     bench.run(COMMAND, None, overwrite=True)
-    assert "unaudited" in lack(bench)
+    assert "without an audit" in lack(bench)
 
 
 def test_a_dataset_that_changed_behind_the_ledgers_back_does_not_count(bench):
