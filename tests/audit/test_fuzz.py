@@ -17,29 +17,21 @@ from airflow_amr.audit.judge import pin
 from airflow_amr.audit.scan import Scan
 from airflow_amr.driver.loop import run_tasks
 from airflow_amr.driver.tracking import TrackedJob
-from airflow_amr.model.errors import DamagedError, MalformedError, UsageError
+from airflow_amr.model.errors import DamagedError, MalformedError
 from airflow_amr.model.receipt import MAX_RECEIPT_BYTES, Result
-from airflow_amr.planning.dialect import parse
 from airflow_amr.runtime.inputs import stage_input
 from airflow_amr.runtime.stage import open_result
 from airflow_amr.storage.blobs import segment_chunks, write_segments
 from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.support.signing import Envelope
 from tests.bench import WORD_COUNT, Bench, prose
+from tests.fuzzing import edited, edits
 
-edits = st.lists(st.tuples(st.floats(0, 1), st.integers(0, 4), st.binary(max_size=4)), min_size=1, max_size=3)
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=8) | st.just("0" * 64),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3),
     max_leaves=4,
 )
-
-
-def edited(data, changes):
-    for place, removed, inserted in changes:
-        at = int(place * len(data))
-        data = data[:at] + inserted.ljust(removed, b"\0")[: max(removed, 1)] + data[at + removed :]
-    return data
 
 
 @pytest.fixture(scope="module")
@@ -120,26 +112,3 @@ def test_a_receipt_over_the_limit_is_refused(job):
     (blob,) = write_segments(Path(order.folder), [[padded]])
     with pytest.raises(DamagedError, match="larger than the limit"):
         pin(LOCAL, order, attempt.worker, blob.digest, [])
-
-
-_WORDS = """
--input -output -mapper -reducer -combiner -numReduceTasks -D -jobconf -cmdenv -file -files -archives -partitioner
--inputformat -outputformat -io -lazyOutput -cacheFile NONE aggregate cat 2 -1 a=b a#b {a,b ' " \\ = , hadoop jar
-org.apache.hadoop.mapred.lib.KeyFieldBasedPartitioner org.apache.hadoop.mapred.lib.IdentityMapper py:a:b
-""".split()  # noqa: SIM905
-_PROPERTIES = """
-mapreduce.job.reduces stream.num.map.output.key.fields stream.map.output.field.separator mapreduce.task.timeout
-mapreduce.partition.keypartitioner.options mapreduce.partition.keycomparator.options textinputformat.record.delimiter
-mapreduce.output.fileoutputformat.compress amr.reduce.group.fields
-""".split()  # noqa: SIM905
-_values = st.text("-kn r,.019\t'é\udce9", max_size=8) | st.just("9" * 19)
-_word = st.sampled_from(_WORDS) | _values | st.builds("-D{}={}".format, st.sampled_from(_PROPERTIES), _values)
-
-
-@settings(max_examples=1000)
-@given(st.lists(_word, max_size=5), st.booleans())
-def test_options(words, as_text):
-    words = ["-input", "in", "-output", "out", "-mapper", "cat", *words]
-    with contextlib.suppress(UsageError):
-        request = parse(LOCAL, " ".join(words) if as_text else words, files_base="/nowhere", data_base="/nowhere")
-        assert msgspec.json.decode(msgspec.json.encode(request), type=type(request)) == request

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.airflow.support import write_dag
 from tests.bench import MAPPER, prose
+from tests.dag_bench import write_dag
 from tools.airflow_home import AirflowHome
 
 pytestmark = [pytest.mark.cluster, pytest.mark.servers]

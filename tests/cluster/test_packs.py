@@ -7,7 +7,7 @@ from airflow_amr.engines import Wave
 from airflow_amr.engines.hadoop.pack import own_label, ship, unused_packs
 from airflow_amr.model.job import Order
 from airflow_amr.storage import filesystems
-from tests.engines.hadoop.test_waves import JOB
+from tests.engines.hadoop.support import JOB
 from tools.cluster.layout import STORAGE
 
 pytestmark = pytest.mark.cluster

@@ -25,8 +25,8 @@ from airflow_amr.model.receipt import file_name
 from airflow_amr.model.value import Blob, value_digest
 from airflow_amr.storage.blobs import blob_of
 from airflow_amr.support.signing import PAYLOAD_TYPE, Envelope
-from tests.audit.test_fuzz import edited, edits
 from tests.bench import WORD_COUNT, Bench, prose
+from tests.fuzzing import edited, edits
 
 STATEMENTS = (RECEIPT, VERDICT)
 STAGES = ("map", "combine", "reduce")

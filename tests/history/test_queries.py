@@ -2,10 +2,8 @@
 
 import time
 from collections import Counter
-from contextlib import ExitStack
 
 import pytest
-from sqlalchemy import URL
 
 from airflow_amr.driver.loop import finish, run_tasks
 from airflow_amr.driver.report import report
@@ -15,18 +13,13 @@ from airflow_amr.history.lineage import source_groups
 from airflow_amr.model.manifest import Owner
 from airflow_amr.ui.job_status import brief
 from tests.bench import MAPPER, WORD_COUNT, Bench, cheating, prose
-from tools import postgres
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.servers)])
 def bench(request, tmp_path):
-    with ExitStack() as stack:
-        url = ""
-        if request.param == "postgresql":
-            server = stack.enter_context(postgres.server(postgres.find_programs() or pytest.skip("needs PostgreSQL")))
-            place = (server[name] for name in ("login", "password", "host", "port", "schema"))
-            url = URL.create("postgresql+psycopg", *place).render_as_string(hide_password=False)
-        yield stack.enter_context(Bench(tmp_path, ledger_url=url))
+    url = request.getfixturevalue("postgres_url") if request.param == "postgresql" else ""
+    with Bench(tmp_path, ledger_url=url) as bench:
+        yield bench
 
 
 def test_summaries_equal_the_attempts_of_a_job_whose_reducers_ran_twice(bench):

@@ -3,29 +3,18 @@
 from pathlib import Path
 
 import pytest
-import sqlalchemy as sa
 
 from airflow_amr.history import standing
 from airflow_amr.ledger import tables
 from airflow_amr.model.errors import MalformedError, OutageError, UsageError
 from airflow_amr.publish.verification import check_ledger
 from tests.bench import MAPPER, WORD_COUNT, Bench, cheating, prose
-from tools import postgres
 
 pytestmark = pytest.mark.servers
 
 
-@pytest.fixture
-def ledger_url():
-    if not (programs := postgres.find_programs()):
-        pytest.skip("PostgreSQL is not installed")
-    with postgres.server(programs) as server:
-        fields = (server[name] for name in ("login", "password", "host", "port", "schema"))
-        yield sa.URL.create("postgresql+psycopg", *fields).render_as_string(hide_password=False)
-
-
-def test_a_conviction_its_reach_and_the_chain(tmp_path, ledger_url):
-    with Bench(tmp_path, ledger_url=ledger_url) as bench:
+def test_a_conviction_its_reach_and_the_chain(tmp_path, postgres_url):
+    with Bench(tmp_path, ledger_url=postgres_url) as bench:
         bench.word_count(prose(400))
         bench.run(WORD_COUNT)
         bench.run("-D mapreduce.job.maps=1 -input out/part-00000 -output derived -mapper cat -numReduceTasks 0")
@@ -43,13 +32,16 @@ def test_a_conviction_its_reach_and_the_chain(tmp_path, ledger_url):
         with pytest.raises(MalformedError):
             check_ledger(bench.amr, [bench.amr.key.public])
 
-    with Bench(tmp_path / "tenant", ledger_url=ledger_url) as other, pytest.raises(UsageError, match="another signing"):
+    with (
+        Bench(tmp_path / "tenant", ledger_url=postgres_url) as other,
+        pytest.raises(UsageError, match="another signing"),
+    ):
         other.word_count("a\n")
         other.run(WORD_COUNT)
 
 
-def test_a_locked_ledger_says_so_and_is_not_waited_for_once_the_slice_is_stopping(tmp_path, ledger_url):
-    with Bench(tmp_path, ledger_url=ledger_url) as holder, Bench(tmp_path, ledger_url=ledger_url) as waiter:
+def test_a_locked_ledger_says_so_and_is_not_waited_for_once_the_slice_is_stopping(tmp_path, postgres_url):
+    with Bench(tmp_path, ledger_url=postgres_url) as holder, Bench(tmp_path, ledger_url=postgres_url) as waiter:
         waiter.amr.stopping.set()
         with (
             holder.amr.ledger.writing(),

@@ -9,12 +9,8 @@ from pathlib import Path
 
 import msgspec
 import pytest
-import sqlalchemy as sa
-from alembic.autogenerate import compare_metadata
-from alembic.runtime.migration import MigrationContext
 
 from airflow_amr.ledger import tables
-from airflow_amr.ledger.database import Ledger, migrate
 from airflow_amr.model.errors import UsageError
 from airflow_amr.support.signing import Envelope
 
@@ -63,20 +59,6 @@ def test_a_newer_manifest_is_refused(sample):
     done = sample.cli("trace", "out/part-00000:1")
     assert done.returncode == 2
     assert "newer format" in done.stderr
-
-
-def test_the_migrations_build_the_tables_that_a_new_ledger_gets(tmp_path):
-    url = f"sqlite:///{tmp_path}/ledger.db"
-    engine = sa.create_engine(url)
-    with engine.begin() as db:
-        migrate(db)
-        context = MigrationContext.configure(db, opts={"version_table": tables.VERSION_TABLE})
-        assert context.get_current_revision() == tables.REVISION
-        assert compare_metadata(context, tables.metadata) == []
-    engine.dispose()
-    ledger = Ledger(url)
-    assert len(ledger.id) == 32
-    ledger.close()
 
 
 @pytest.mark.parametrize("sample", SAMPLES[:1], indirect=True)

@@ -1,55 +1,9 @@
-"""Many runs, many files, many tasks, long lines and awkward names."""
+"""Many files, many tasks, long lines and awkward names."""
 
 import json
 import shlex
-from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-from sqlalchemy import URL
-
-from airflow_amr.ledger import tables
-from airflow_amr.model.manifest import Owner
 from tests.bench import Bench
-from tools import postgres
-
-
-@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.servers)])
-def ledger_url(request):
-    if request.param == "sqlite":
-        yield ""
-        return
-    with postgres.server(postgres.find_programs() or pytest.skip("PostgreSQL is not installed")) as found:
-        fields = (found[name] for name in ("login", "password", "host", "port", "schema"))
-        yield URL.create("postgresql+psycopg", *fields).render_as_string(hide_password=False)
-
-
-def test_sixteen_backfill_runs_share_a_new_ledger(tmp_path, ledger_url):
-    def backfill(day):
-        with Bench(tmp_path, ledger_url=ledger_url) as bench:
-            bench.write(f"in-{day}.txt", f"day\t{day}\n" * 50)
-            owner = Owner("nightly", "copy", f"backfill__{day}")
-            bench.run(f"-input in-{day}.txt -output out/{day} -mapper cat", owner=owner)
-            return bench.lines(f"out/{day}")
-
-    with ThreadPoolExecutor(16) as threads:
-        assert list(threads.map(backfill, range(16))) == [[b"day\t%d" % day] * 50 for day in range(16)]
-    with Bench(tmp_path, ledger_url=ledger_url) as bench:
-        with bench.amr.ledger.reading() as db:
-            positions = [row.position for row in db.execute(tables.chain.select())]
-        assert sorted(positions) == list(range(1, 16 * 7 + 1))  # three receipts and verdicts, and a manifest, each
-        checked = bench.cli("verify", "out/15", env={"AMR_LEDGER_URL": ledger_url})
-        assert checked.returncode == 0, checked.stdout + checked.stderr
-
-
-def test_of_two_commands_racing_for_one_output_exactly_one_publishes(bench):
-    def race(name):
-        bench.write(f"{name}.txt", f"{name}\t1\n")
-        return bench.cli("run", "-input", f"{name}.txt", "-output", "out", "-mapper", "cat").returncode
-
-    with ThreadPoolExecutor(2) as threads:
-        codes = dict(zip(threads.map(race, "ab"), "ab", strict=True))
-    assert set(codes) == {0, 2}
-    assert bench.lines() == [f"{codes[0]}\t1".encode()]
 
 
 def test_many_small_files_into_many_reducers(bench):

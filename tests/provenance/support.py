@@ -1,4 +1,6 @@
 from airflow_amr.ledger import datasets
+from airflow_amr.provenance.column_file import PackedFile, pack
+from airflow_amr.storage.filesystems import LOCAL
 
 AWK_MAPPER = '{ for (i = 1; i <= NF; i++) print $i "\\t1" }'
 AWK_REDUCER = 'NR > 1 && $1 != key { print key "\\t" n; n = 0 } { key = $1; n += $2 } END { if (NR) print key "\\t" n }'
@@ -27,3 +29,9 @@ def numbers(answer):
 
 def kinds(answer):
     return {note.kind for note in answer.notes}
+
+
+def packed(tmp_path, **named):
+    data = b"".join(pack(named))
+    (tmp_path / "packed").write_bytes(data)
+    return PackedFile(LOCAL, str(tmp_path / "packed"), len(data)).columns

@@ -1,6 +1,7 @@
 """Rule 3: whose an output is, and what is never replaced."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -129,3 +130,14 @@ def test_an_output_inside_a_published_one_is_refused(bench):
     bench.run(COPY)
     with pytest.raises(UsageError, match="lies inside the published output"):
         bench.submit(COPY.replace("-output out", "-output out/more/yet"), overwrite=True)
+
+
+def test_of_two_commands_racing_for_one_output_exactly_one_publishes(bench):
+    def race(name):
+        bench.write(f"{name}.txt", f"{name}\t1\n")
+        return bench.cli("run", "-input", f"{name}.txt", "-output", "out", "-mapper", "cat").returncode
+
+    with ThreadPoolExecutor(2) as threads:
+        codes = dict(zip(threads.map(race, "ab"), "ab", strict=True))
+    assert set(codes) == {0, 2}
+    assert bench.lines() == [f"{codes[0]}\t1".encode()]

@@ -1,20 +1,9 @@
 import numpy as np
 import pytest
 
-from airflow_amr.model.errors import MalformedError, UsageError
-from airflow_amr.model.receipt import segments_in
-from airflow_amr.provenance.column_file import PackedFile, pack
-from airflow_amr.runtime.program.spans import encode_spans, read_spans
-from airflow_amr.storage.blobs import write_segments
-from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.support import columns
 from airflow_amr.support.columns import BLOCK_LENGTH, ScratchColumn
-
-
-def packed(tmp_path, **named):
-    data = b"".join(pack(named))
-    (tmp_path / "packed").write_bytes(data)
-    return PackedFile(LOCAL, str(tmp_path / "packed"), len(data)).columns
+from tests.provenance.support import packed
 
 
 @pytest.mark.parametrize("length", [0, 1, BLOCK_LENGTH, 3 * BLOCK_LENGTH + 5])
@@ -45,30 +34,7 @@ def test_a_step_at_the_edge_of_a_width_survives_a_spill(tmp_path, monkeypatch, s
     assert np.array_equal(column.read(), values)
 
 
-@pytest.mark.parametrize(("most", "width"), [(127, 1), (128, 2), (2**15, 4), (2**31, 8)])
-def test_spans_take_the_least_width_and_come_back_whole(tmp_path, most, width):
-    bounds = np.cumsum(np.append(np.random.default_rng(0).integers(3, size=BLOCK_LENGTH), [most, 0]))
-    (column := ScratchColumn(tmp_path)).append(bounds)
-    (segment,) = segments_in(str(tmp_path), write_segments(tmp_path, [encode_spans(column)]))
-    assert segment.blob.size == width * len(bounds)
-    assert np.array_equal(read_spans(LOCAL, segment, len(bounds) - 1, tmp_path).read(), bounds)
-    with pytest.raises(MalformedError, match="does not say what each"):
-        read_spans(LOCAL, segment, len(bounds), tmp_path)
-
-
-def test_any_integers_survive_packing(tmp_path):
-    values = np.random.default_rng(0).integers(-(2**63), 2**63 - 1, 1000, endpoint=True)
-    assert np.array_equal(packed(tmp_path, first=[], digests=[values])["digests"].read(), values)
-
-
 def test_a_descent_between_blocks_is_seen(tmp_path):
     column = ScratchColumn(tmp_path)
     column.append(np.append(np.arange(BLOCK_LENGTH), 7))
     assert not column.ascends()
-
-
-def test_a_newer_format_is_refused(tmp_path):
-    data = b"".join(pack({}))[:-1] + b"\3"
-    (tmp_path / "packed").write_bytes(data)
-    with pytest.raises(UsageError, match="newer provenance format"):
-        PackedFile(LOCAL, str(tmp_path / "packed"), len(data))

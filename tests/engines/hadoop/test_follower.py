@@ -21,7 +21,7 @@ from airflow_amr.engines.hadoop.yarn import Application, Attempt, Task
 from airflow_amr.model.errors import OutageError
 from airflow_amr.model.job import Order
 from airflow_amr.storage.filesystems import LOCAL
-from tests.engines.hadoop.test_waves import DIGEST, JOB
+from tests.engines.hadoop.support import DIGEST, JOB
 
 KEY = b"k" * 32
 

@@ -17,7 +17,7 @@ from airflow_amr.model.job import Order, Segment
 from airflow_amr.runtime.shuffle.keys import partition_of
 from airflow_amr.slice import Settings, Slice
 from airflow_amr.storage.filesystems import LOCAL
-from tests.engines.hadoop.test_waves import JOB
+from tests.engines.hadoop.support import JOB
 
 
 @pytest.fixture

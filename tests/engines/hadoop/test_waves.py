@@ -14,13 +14,11 @@ from airflow_amr.engines.hadoop.follower import must_yield, why_stuck
 from airflow_amr.engines.hadoop.wave_properties import chosen_properties, container_mb, eligible_nodes, wave_properties
 from airflow_amr.engines.hadoop.yarn import Application, Node
 from airflow_amr.model.errors import UsageError
-from airflow_amr.model.job import InputFile, Job, Order, Split, task_name
-from airflow_amr.model.recipe import Program, Recipe, placeholder
-from airflow_amr.model.value import Blob
+from airflow_amr.model.job import InputFile, Order, Split, task_name
+from airflow_amr.model.recipe import placeholder
+from tests.engines.hadoop.support import JOB
 
 MB = 1 << 20
-DIGEST = "ab" * 32
-JOB = Job("job", Recipe(Program()), Blob(DIGEST, 0), "hdfs://nn/work", 0, True, {})
 NODES = [Node("a", "/r1", 0, 4096), Node("b", "/r2", 1024, 1024), Node("gpu", "/r2", 0, 8192, 0, ["gpu"])]
 
 

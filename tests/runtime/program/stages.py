@@ -45,3 +45,7 @@ def run_program(folder, command, data, *options, stage="map", files=None, seed=0
     output = b"".join(bytes(bytes_of(printed)) for printed in run.printed(feeds))
     spans = run.spans.finish()
     return Ran(output, spans["eager"].read().tolist() if spans else None, reporter)
+
+
+def shell(folder, script, data=b"", *options, **more):
+    return run_program(folder, "sh script.sh", data, *options, files={"script.sh": script}, **more)

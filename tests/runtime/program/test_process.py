@@ -12,7 +12,7 @@ import pytest
 from airflow_amr.model.errors import OutageError, ProgramError
 from airflow_amr.runtime.program.process import MAX_COUNTERS, TAIL_BYTES, Reporter
 from tests.bench import REPOSITORY
-from tests.runtime.program.stages import run_program
+from tests.runtime.program.stages import run_program, shell
 
 MUCH = b"0123456789abcde\n" * 200_000
 # It leaves the session, the folder and the environment, and its own child is what must end.
@@ -21,10 +21,6 @@ mkfifo $TMPDIR/ready
 (cd /; env -i setsid sh -c "sleep 600 & echo \\$! > $TMPDIR/ready; wait" </dev/null >/dev/null 2>&1 &)
 daemon=$(cat $TMPDIR/ready)
 """
-
-
-def shell(folder, script, data=b"", *options, **more):
-    return run_program(folder, "sh script.sh", data, *options, files={"script.sh": script}, **more)
 
 
 def variables(folder, *options, **more):
@@ -107,7 +103,7 @@ def test_a_daemon_ends_with_its_program(tmp_path):
 def test_a_daemon_ends_when_its_worker_is_killed(tmp_path):
     os.mkfifo(tmp_path / "pid")
     script = f"{DAEMON}echo $daemon > {tmp_path}/pid; sleep 600"
-    code = f"from tests.runtime.program.test_process import shell; shell({str(tmp_path)!r}, {script!r})"
+    code = f"from tests.runtime.program.stages import shell; shell({str(tmp_path)!r}, {script!r})"
     with subprocess.Popen([sys.executable, "-c", code], cwd=REPOSITORY, process_group=0) as worker:
         daemon = psutil.Process(int((tmp_path / "pid").read_text()))
         os.killpg(worker.pid, signal.SIGKILL)

@@ -5,7 +5,7 @@ from airflow_amr.model.cluster import ClusterSettings
 from airflow_amr.model.errors import UsageError
 from airflow_amr.provider import CONNECTION_FIELDS
 from airflow_amr.support.signing import SigningKey
-from tests.airflow.support import connection
+from tests.dag_bench import connection
 
 
 @pytest.fixture

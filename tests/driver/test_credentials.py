@@ -5,7 +5,6 @@ import json
 import pytest
 
 from airflow_amr.driver.loop import finish, run_tasks
-from airflow_amr.ledger.database import Ledger
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.manifest import Owner
 from airflow_amr.slice import Slice
@@ -96,13 +95,6 @@ def test_a_failed_program_is_quoted_without_them(bench):
     assert (done.returncode, CANARY in done.stdout + done.stderr) == (2, False)
     assert "'--token', '***', '-p***'] ***" in done.stderr
     assert files_with(CANARY, bench.folder) == []
-
-
-@pytest.mark.parametrize("rest", [f"p@{SECRET}@127.0.0.1/amr", f"{SECRET}/amr", f"p@a/{SECRET}@127.0.0.1/amr"])
-def test_a_mistyped_ledger_url_is_not_quoted(rest):
-    with pytest.raises(UsageError, match="cannot be used") as refusal:
-        Ledger(f"postgresql+psycopg://etl:{rest}")
-    assert SECRET not in str(refusal.value)
 
 
 def test_whoever_reads_an_output_learns_no_argument_variable_or_property_and_no_stderr(bench):

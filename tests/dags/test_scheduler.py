@@ -16,8 +16,8 @@ from airflow_amr.driver.report import report
 from airflow_amr.model.errors import UsageError
 from airflow_amr.slice import Settings, Slice
 from airflow_amr.support.signing import SigningKey
-from tests.airflow.support import connection, write_dag
 from tests.bench import MAPPER, WORD_COUNT, Bench, cheating, count_words, prose
+from tests.dag_bench import connection, write_dag
 from tools import postgres
 from tools.airflow_home import AirflowHome, wait_until
 
