@@ -29,11 +29,11 @@ from airflow_amr.provenance.answer import (
     lines_of,
     search,
 )
-from airflow_amr.provenance.catalog import Catalog
+from airflow_amr.provenance.catalog import JobCatalog
 from airflow_amr.provenance.published import PublishedJob
 from airflow_amr.provenance.ranges import Ranges
-from airflow_amr.provenance.replay_scheduler import Refiner
-from airflow_amr.provenance.traversal import Allow, Question, Walk, WithheldError, check_traceable
+from airflow_amr.provenance.replay_scheduler import ReplayScheduler
+from airflow_amr.provenance.traversal import Allow, StartLines, Traversal, WithheldError, check_traceable
 from airflow_amr.slice import Settings, Slice
 from airflow_amr.storage.filesystems import real_url, storage_outages
 from airflow_amr.support.signing import SigningKey, unseal
@@ -87,8 +87,8 @@ class Tracer:
         if self._opened:
             self._opened.close()
 
-    def _catalog(self) -> Catalog:
-        return Catalog(self._storage, cache(self._ledger))
+    def _catalog(self) -> JobCatalog:
+        return JobCatalog(self._storage, cache(self._ledger))
 
     def _ledger(self) -> "Ledger":
         from airflow_amr.driver.recovery import catch_up
@@ -113,20 +113,20 @@ class Tracer:
         the output of every later job. With `one_step` only one job is crossed. With `complete`, replays test every
         record and group of the tasks on the way, and not just those in and near the answer.
         """
-        question, catalog = Question(_numbers(lines), _numbers(offsets), pattern), self._catalog()
-        refiner = Refiner(
+        start, catalog = StartLines(_numbers(lines), _numbers(offsets), pattern), self._catalog()
+        scheduler = ReplayScheduler(
             self._refine_seconds, complete, lambda job: self._signed(job) or _recorded(catalog, job), self._credentials
         )
-        with storage_outages(), refiner:
-            walk = Walk(catalog, refiner, self._allow, "forward" if forward else "backward", one_step)
+        with storage_outages(), scheduler:
+            traversal = Traversal(catalog, scheduler, self._allow, "forward" if forward else "backward", one_step)
             try:
                 if isinstance(where, FileId):
-                    question.ask_of_file(walk, self._file(catalog, where))
+                    start.start_in_file(traversal, self._file(catalog, where))
                 else:
-                    question.ask_at(walk, catalog, self._url(os.fspath(where)), self._allow)
+                    start.start_at_url(traversal, catalog, self._url(os.fspath(where)), self._allow)
             except DamagedError as error:
                 raise UsageError(f"The provenance is damaged or gone: {error}. Run the job again.") from error
-            return walk.finish()
+            return traversal.finish()
 
     def job(self, job: str) -> JobInfo:
         """By its id, or the digest of its dataset."""
@@ -200,7 +200,7 @@ class Tracer:
     def _url(self, path: str) -> str:
         return self._slice.locate_typed(path)
 
-    def _job(self, catalog: Catalog, name: str) -> PublishedJob:
+    def _job(self, catalog: JobCatalog, name: str) -> PublishedJob:
         record = catalog.record(name)
         if not record:
             raise UsageError("No job or dataset with that id has been published here. Check the id, and AMR_HOME.")
@@ -212,7 +212,7 @@ class Tracer:
         check_traceable(job)
         return job
 
-    def _file(self, catalog: Catalog, name: FileId) -> File:
+    def _file(self, catalog: JobCatalog, name: FileId) -> File:
         job = self._job(catalog, name.job)
         if not 0 <= name.number < _count(job, name.side):
             raise UsageError(f"Job {job.id} has no {name.side} file numbered {name.number}.")
@@ -235,7 +235,7 @@ def trace(
         return tracer.trace(where, lines, **options)
 
 
-def _recorded(catalog: Catalog, job: PublishedJob) -> bool:
+def _recorded(catalog: JobCatalog, job: PublishedJob) -> bool:
     """Someone who can read an output but not the ledger still gets an answer, unrefined."""
     with suppress(OutageError, UsageError):
         return bool(catalog.record(job.dataset.digest))

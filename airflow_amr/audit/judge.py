@@ -52,7 +52,7 @@ from airflow_amr.model.verdict import (
     spans_name,
 )
 from airflow_amr.model.wording import capitalised, plural
-from airflow_amr.provenance.column_file import pack
+from airflow_amr.provenance.column_file import encode_columns
 from airflow_amr.replay.replayer import Replayer
 from airflow_amr.runtime.inputs import StageInput, stage_input
 from airflow_amr.runtime.program.process import Limits
@@ -287,7 +287,7 @@ class StageAudit:
 
     def passed(self, scan: Scan, held: HeldSpans | None, **details: Any) -> StageFinding:
         """This also stores the stage's provenance: by unit if its spans held, and otherwise as one span."""
-        index = store_new(self._storage, pack(scan.provenance(held)), self._scratch, self.request.folder)
+        index = store_new(self._storage, encode_columns(scan.provenance(held)), self._scratch, self.request.folder)
         details |= held._asdict() if held else {}
         if self._replay:
             details["replay_digests"] = (self._replay.receipt.output_name,)

@@ -60,16 +60,16 @@ def pack(
     Jobs build and ship one by themselves. Build your own, and name it as the slice's `pack`, to add packages or when
     the nodes have another system or Python version than Airflow's machine.
     """
-    from airflow_amr.engines.hadoop.pack import own_label, write_pack
+    from airflow_amr.engines.hadoop.pack import own_pack_info, write_pack
 
     packages = tuple(include or ())
-    label = own_label(packages)
+    info = own_pack_info(packages)
     try:
         with archive.open("wb") as target:
             write_pack(target, packages)
     except OSError as error:
         raise UsageError(f"Cannot write {archive}: {error}") from error
-    typer.echo(f"Wrote {archive} ({archive.stat().st_size >> 20} MB) for {label.python} on {label.platform}.")
+    typer.echo(f"Wrote {archive} ({archive.stat().st_size >> 20} MB) for {info.python} on {info.platform}.")
 
 
 app = typer.Typer(

@@ -139,10 +139,10 @@ def _side_file(context: "Context") -> str:
 
 
 def _summarise(answer: "Trace", cut: str) -> None:
-    inexact = sum(len(hit.reach) - len(hit.reach.sure) for hit in answer.hits)
+    inexact = sum(len(each.candidates) - len(each.candidates.sure) for each in answer.by_file)
     quality = ["as recorded"] * bool(answer.unconfirmed) + [f"{inexact:,} inexact"] * bool(inexact)
     quality += ["incomplete"] * (not answer.complete)
-    files = len({hit.file.url for hit in answer.hits})
+    files = len({each.file.url for each in answer.by_file})
     lines = [f"{plural(answer.count, 'record')} in {plural(files, 'file')}, {', '.join(quality) or 'exact'}.{cut}"]
     names = {job.id: job.name for job in answer.jobs}
     for context in answer.context:

@@ -170,7 +170,7 @@ class _SampleRun:
         try:
             return self._forecast()
         except ProgramError as error:
-            if confine.tells_of_refusal(error.stderr):
+            if confine.mentions_confinement_error(error.stderr):
                 return Forecast(self.stage, "unverifiable", f"{_NEEDS_MORE}\n{error}")
             return Forecast(self.stage, "failed", f"{error}\n{_RAN_CONFINED}")
 

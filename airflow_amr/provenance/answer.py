@@ -21,9 +21,9 @@ import pyarrow.compute as pc
 
 from airflow_amr.model.errors import DamagedError, InputChangedError, UsageError
 from airflow_amr.model.manifest import Owner
-from airflow_amr.provenance.files import Found, PagedFile
+from airflow_amr.provenance.files import PagedFile, PageRecords
 from airflow_amr.provenance.published import PublishedJob
-from airflow_amr.provenance.ranges import Ranges, Reach
+from airflow_amr.provenance.ranges import Candidates, Ranges
 from airflow_amr.runtime.inputs import check_unchanged
 from airflow_amr.storage.filesystems import LOCAL, split_origin
 from airflow_amr.storage.formats import input_format
@@ -125,29 +125,31 @@ class File:
     def lines(self) -> int:
         return len(self.paged)
 
-    def records(self, found: Found, reach: Reach) -> Iterator[Record]:
-        url, file_id, nothing = self.url, self.id, [None] * len(found.numbers)
-        ids = nothing if found.ids is None else found.ids.tolist()
-        texts = nothing if found.texts is None else found.texts.to_pylist()
-        columns = zip((found.numbers + 1).tolist(), ids, texts, reach.sure.holds(found.numbers).tolist(), strict=True)
+    def records(self, page: PageRecords, candidates: Candidates) -> Iterator[Record]:
+        url, file_id, nothing = self.url, self.id, [None] * len(page.numbers)
+        ids = nothing if page.ids is None else page.ids.tolist()
+        texts = nothing if page.texts is None else page.texts.to_pylist()
+        columns = zip(
+            (page.numbers + 1).tolist(), ids, texts, candidates.sure.holds(page.numbers).tolist(), strict=True
+        )
         return (Record(url, line, offset, data, exact, file_id) for line, offset, data, exact in columns)
 
 
-class Hit(NamedTuple):
+class FileRecords(NamedTuple):
     file: File
-    reach: Reach
+    candidates: Candidates
 
 
 @dataclass
 class Trace:
     """Records in order of file and line."""
 
-    hits: list[Hit] = field(default_factory=list)
+    by_file: list[FileRecords] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     """What the reader must be told. Reading records adds a note for each file that turns out to have changed."""
     jobs: list[JobInfo] = field(default_factory=list)
     """Those that the trace crossed."""
-    headers: list[Hit] = field(default_factory=list)
+    headers: list[FileRecords] = field(default_factory=list)
     side_files: list[Context] = field(default_factory=list)
     unconfirmed: dict[str, list[str]] = field(default_factory=dict)
     """The names of the jobs through which no replay has confirmed the way, by the reason."""
@@ -158,12 +160,12 @@ class Trace:
 
     @property
     def count(self) -> int:
-        return sum(len(hit.reach) for hit in self.hits)
+        return sum(len(each.candidates) for each in self.by_file)
 
     @property
     def exact(self) -> bool:
         """Whether the records are all of the answer and no more."""
-        return self.complete and not self.unconfirmed and all(hit.reach.exact for hit in self.hits)
+        return self.complete and not self.unconfirmed and all(each.candidates.exact for each in self.by_file)
 
     @property
     def assumptions(self) -> list[str]:
@@ -194,35 +196,35 @@ class Trace:
 
     def records(self, start: int = 0, limit: int | None = None) -> Iterator[Record]:
         """A page of the answer: `limit` records, after skipping `start`."""
-        for (file, reach), found in self.found(start, limit):
-            yield from file.records(found, reach)
+        for (file, candidates), page in self.pages(start, limit):
+            yield from file.records(page, candidates)
 
     def table(self, start: int = 0, limit: int | None = None) -> pa.Table:
         """The columns file, line, offset, text (binary) and exact."""
         types = [pa.large_string(), pa.int64(), pa.int64(), pa.large_binary(), pa.bool_()]
         schema, batches = pa.schema(zip(("file", "line", "offset", "text", "exact"), types, strict=True)), []
-        for (file, reach), (numbers, ids, texts) in self.found(start, limit):
+        for (file, candidates), (numbers, ids, texts) in self.pages(start, limit):
             columns = [
                 pa.repeat(pa.scalar(file.url, pa.large_string()), len(numbers)),
                 to_arrow(numbers + 1),
                 pa.nulls(len(numbers), pa.int64()) if ids is None else to_arrow(ids),
                 pa.nulls(len(numbers), pa.large_binary()) if texts is None else texts,
-                to_arrow(reach.sure.holds(numbers).view(np.uint8)).cast(pa.bool_()),
+                to_arrow(candidates.sure.holds(numbers).view(np.uint8)).cast(pa.bool_()),
             ]
             batches.append(pa.RecordBatch.from_arrays(columns, schema=schema))
         return pa.Table.from_batches(batches, schema)
 
-    def found(self, start: int = 0, limit: int | None = None) -> Iterator[tuple[Hit, Found]]:
+    def pages(self, start: int = 0, limit: int | None = None) -> Iterator[tuple[FileRecords, PageRecords]]:
         if start < 0 or (limit or 0) < 0:
             raise UsageError("A page's start and limit cannot be negative.")
         stop = self.count if limit is None else start + limit
-        for hit in self.hits:
-            hit = Hit(hit.file, Reach(hit.reach.possible)) if self.unconfirmed else hit
-            if wanted := hit.reach.possible.ranked(start, stop):
-                yield from ((hit, found) for found in self._checked(hit.file, hit.file.paged.read(wanted)))
-            start, stop = start - len(hit.reach), stop - len(hit.reach)
+        for each in self.by_file:
+            each = FileRecords(each.file, Candidates(each.candidates.possible)) if self.unconfirmed else each
+            if wanted := each.candidates.possible.ranked(start, stop):
+                yield from ((each, page) for page in self._checked(each.file, each.file.paged.read(wanted)))
+            start, stop = start - len(each.candidates), stop - len(each.candidates)
 
-    def _checked(self, file: File, pages: Iterator[Found]) -> Iterator[Found]:
+    def _checked(self, file: File, pages: Iterator[PageRecords]) -> Iterator[PageRecords]:
         verb = "read" if file.side == "input" else "wrote"
         message = (
             f"{file.url} has changed or gone since job {file.job.id} {verb} it. Only text that is as it was is shown."
@@ -233,10 +235,10 @@ class Trace:
         except InputChangedError:
             self.note(Note("changed", message))
         try:
-            for found in pages:
-                if found.texts is None:
+            for page in pages:
+                if page.texts is None:
                     self.note(Note("changed", message))
-                yield found
+                yield page
         except DamagedError as error:
             raise UsageError(f"The provenance of job {file.job.id} is damaged or gone: {error}.") from error
 
@@ -248,7 +250,7 @@ class Matches(NamedTuple):
 
 
 def lines_of(file: File, numbers: Ranges) -> Trace:
-    return Trace([Hit(file, Reach.exactly(numbers))])
+    return Trace([FileRecords(file, Candidates.exactly(numbers))])
 
 
 def search(
@@ -258,7 +260,7 @@ def search(
     match = pc.match_substring_regex if regex else pc.match_substring
     rest = lines_of(file, Ranges.between(max(from_line, 1) - 1, file.lines))
     matched, count, searched, after = [np.empty(0, np.int64)], 0, 0, file.lines
-    for _, (numbers, _, texts) in rest.found():
+    for _, (numbers, _, texts) in rest.pages():
         if texts is not None:
             try:
                 here = numbers[to_numpy(match(texts, os.fsencode(pattern), ignore_case=ignore_case))]
@@ -281,17 +283,17 @@ def export(answer: Trace, folder: str | os.PathLike[str]) -> list[Path]:
     folder = Path(folder)
     if (was_there := folder.exists()) and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} is there already. Export to a new or empty folder.")
-    paths = [split_origin(hit.file.url)[1] for hit in answer.hits]
+    paths = [split_origin(each.file.url)[1] for each in answer.by_file]
     common = posixpath.commonpath([posixpath.dirname(path) for path in paths] or ["/"])
     folder.mkdir(parents=True, exist_ok=True)
     written: list[Path] = []
     try:
-        for (file, reach), path in zip(answer.hits, paths, strict=True):
+        for (file, candidates), path in zip(answer.by_file, paths, strict=True):
             target = folder / _text_file_name(file, posixpath.relpath(path, common))
             target.parent.mkdir(parents=True, exist_ok=True)
             written.append(target.with_name(f"{len(written)}-{target.name}") if target.exists() else target)
-            headers = [header.reach for header in answer.headers if header.file.url == file.url]
-            _write_records(Hit(file, Reach.union([reach, *headers])), written[-1])
+            headers = [header.candidates for header in answer.headers if header.file.url == file.url]
+            _write_records(FileRecords(file, Candidates.union([candidates, *headers])), written[-1])
     except BaseException:
         for made in folder.iterdir():  # the folder itself may be the user's, or their working directory
             (shutil.rmtree if made.is_dir() else os.unlink)(made)
@@ -308,10 +310,12 @@ def _text_file_name(file: File, name: str) -> str:
     return name.removesuffix(codec.suffix) if codec else name
 
 
-def _write_records(hit: Hit, target: Path) -> None:
-    delimiter = os.fsencode(hit.file.paged.format.options.get("delimiter") or "\n")
+def _write_records(records: FileRecords, target: Path) -> None:
+    delimiter = os.fsencode(records.file.paged.format.options.get("delimiter") or "\n")
     with target.open("wb") as stream:
-        for _, found in Trace([hit]).found():
-            if found.texts is None:
-                raise UsageError(f"{hit.file.url} has changed since its job ran, so nothing was exported. Restore it.")
-            stream.write(bytes_of(join(found.texts, delimiter, scalar(b""))))
+        for _, page in Trace([records]).pages():
+            if page.texts is None:
+                raise UsageError(
+                    f"{records.file.url} has changed since its job ran, so nothing was exported. Restore it."
+                )
+            stream.write(bytes_of(join(page.texts, delimiter, scalar(b""))))

@@ -22,7 +22,7 @@ def side_file_names(path: str) -> set[str]:
     return {each.rpartition("/")[2] for each in (path, folder_of_dataset(path))}
 
 
-class Catalog:
+class JobCatalog:
     """It remembers what it has found, so it serves one question."""
 
     def __init__(self, storage: Storage, ledger: Callable[[], "Ledger"]) -> None:
@@ -43,7 +43,7 @@ class Catalog:
         names = [part.name for part in job.manifest.parts] if job else []
         return (job, names.index(name)) if job and name in names else None
 
-    def maker_of(self, file: InputFile) -> PublishedJob | None:
+    def producer_of(self, file: InputFile) -> PublishedJob | None:
         """The job that published an input file, as it was when it was read. None if its provenance is gone."""
         if file.dataset not in self._by_digest:
             self.holding(file.url)
@@ -56,8 +56,8 @@ class Catalog:
         """An input file that another job published is that job's to show too."""
         if file.side == "output" or not (read := file.job.inputs[file.number].file).dataset:
             return True
-        if maker := self.maker_of(read):
-            return allow(JobInfo.of(maker))
+        if producer := self.producer_of(read):
+            return allow(JobInfo.of(producer))
         record = self.record(read.dataset)
         return not record or allow(self.summary(record.job_id))
 

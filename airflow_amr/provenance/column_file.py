@@ -33,7 +33,7 @@ class _Block(Value, array_like=True):
     checksum: int | None = None
 
 
-def pack(columns: Mapping[str, Iterable[Ints]]) -> Iterator[Bytes]:
+def encode_columns(columns: Mapping[str, Iterable[Ints]]) -> Iterator[Bytes]:
     """The file's bytes. Each column comes as arrays of any lengths."""
     codec, offset = pa.Codec("zstd", 1), 0
     index: dict[str, list[_Block]] = {}
@@ -64,7 +64,7 @@ def _full_blocks(arrays: Iterable[Ints]) -> Iterator[Ints]:
         yield held
 
 
-class PackedFile:
+class ColumnFile:
     def __init__(self, storage: Storage, url: str, size: int) -> None:
         self._storage, self.url = storage, url
         tail = self.read(max(size - 16, 0), 16)
@@ -79,7 +79,7 @@ class PackedFile:
         if not footer or footer[length:] != xxh3_64_digest(footer[:length])[:checksum_size]:
             raise DamagedError(f"the index of {url} does not match its checksum", url)
         index = msgspec.json.decode(footer[:length], type=dict[str, list[_Block]])
-        self.columns: dict[str, Column] = {name: _PackedColumn(self, blocks) for name, blocks in index.items()}
+        self.columns: dict[str, Column] = {name: _StoredColumn(self, blocks) for name, blocks in index.items()}
 
     def read(self, offset: int, size: int) -> bytes:
         with self._storage.open_read(self.url) as stream:
@@ -90,8 +90,8 @@ class PackedFile:
         return data
 
 
-class _PackedColumn(Column):
-    def __init__(self, file: PackedFile, blocks: list[_Block]) -> None:
+class _StoredColumn(Column):
+    def __init__(self, file: ColumnFile, blocks: list[_Block]) -> None:
         self._file, self._blocks = file, blocks
 
     def __len__(self) -> int:
@@ -105,7 +105,7 @@ class _PackedColumn(Column):
 
 
 @lru_cache(maxsize=16)
-def _unpack(file: PackedFile, block: _Block) -> Ints:
+def _unpack(file: ColumnFile, block: _Block) -> Ints:
     zigzag = np.zeros(block.length, "<u8")
     if block.planes:
         stored = file.read(block.offset, block.size)
@@ -119,7 +119,7 @@ def _unpack(file: PackedFile, block: _Block) -> Ints:
     return np.cumsum(steps)
 
 
-class HeldFile(PackedFile):
+class InMemoryColumnFile(ColumnFile):
     """A packed file that is in memory."""
 
     def __init__(self, url: str, data: bytes) -> None:

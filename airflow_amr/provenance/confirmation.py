@@ -25,10 +25,10 @@ from numpy.typing import NDArray
 from airflow_amr.model.errors import InputChangedError, ProgramError, UsageError
 from airflow_amr.model.job import task_index
 from airflow_amr.model.recipe import Program
-from airflow_amr.provenance.job_trace import JobTrace, Step
+from airflow_amr.provenance.job_trace import JobTrace, SpanUse
 from airflow_amr.provenance.published import PublishedJob, TaskStage
 from airflow_amr.provenance.ranges import NOTHING, Ranges
-from airflow_amr.provenance.replay_input import Programs, Units
+from airflow_amr.provenance.replay_input import JobReplayer, Units
 from airflow_amr.provenance.span_refinement import behind_header, codes_of
 from airflow_amr.replay.replayer import KEY_END
 from airflow_amr.runtime.program.spans import readings_of
@@ -64,7 +64,7 @@ class Selection(NamedTuple):
     replayed: Ranges
 
 
-class Spanned(NamedTuple):
+class RowsByUnit(NamedTuple):
     rows: Lines
     bounds: Ints
     """The rows that were printed before each unit, then in all."""
@@ -81,24 +81,28 @@ class Spanned(NamedTuple):
 
 def select(stage: TaskStage, used: Ranges, backward: bool) -> Selection:
     units, is_map = stage.finding.units, stage.finding.stage == "map"
-    reach = _NEAR_RECORDS if is_map else _NEAR_GROUPS
+    distance = _NEAR_RECORDS if is_map else _NEAR_GROUPS
     # A heading has no unit, so it is tested on the first few.
-    near = used.widened(reach, 0 if backward else reach, units) if used else Ranges.between(0, min(reach + 1, units))
+    near = (
+        used.widened(distance, 0 if backward else distance, units)
+        if used
+        else Ranges.between(0, min(distance + 1, units))
+    )
     ahead = _PAGES_AHEAD * units // len(stage.provenance["page_record"]) if is_map and units and not backward else 0
     header = Ranges.between(0, int(stage.finding.context))
     return Selection(used, near, Ranges.union([near, used.widened(0, ahead, units), header]))
 
 
-def held_spans(
-    programs: Programs,
+def confirmed_spans(
+    replayer: JobReplayer,
     stage: TaskStage,
     units: Units,
     selection: Selection,
     backward: bool,
-    recorded: Spanned | None = None,
+    recorded: RowsByUnit | None = None,
     *,
     shuffle: bool = False,
-) -> Spanned | None:
+) -> RowsByUnit | None:
     """The spans of the first replay, if every other agrees with them, and so do any that are `recorded`.
 
     With `shuffle` there is one more replay, in a random order.
@@ -112,26 +116,26 @@ def held_spans(
     orders[1:] = [order for order in orders[1:] if len(order) and not np.array_equal(order, everything)]
 
     with suppress(ProgramError, UsageError):
-        rows, bounds = programs.replay(stage, units, everything, spans=True)
+        rows, bounds = replayer.replay(stage, units, everything, spans=True)
         readings = [stage.finding.reading] if stage.finding.reading else readings_of(stage.finding.stage)
-        holding = {reading: Spanned(rows, bounds[reading]) for reading in readings if reading in bounds}
+        holding = {reading: RowsByUnit(rows, bounds[reading]) for reading in readings if reading in bounds}
         if recorded:
             places = np.arange(len(everything))
             holding = {name: each for name, each in holding.items() if each.of(places).equals(recorded.of(everything))}
         for order in orders[1:]:
             if holding:
-                rows, bounds = programs.replay(stage, units, order, spans=True)
+                rows, bounds = replayer.replay(stage, units, order, spans=True)
                 places, again = np.searchsorted(everything, order), np.arange(len(order))
                 holding = {
                     reading: first
                     for reading, first in holding.items()
-                    if reading in bounds and first.of(places).equals(Spanned(rows, bounds[reading]).of(again))
+                    if reading in bounds and first.of(places).equals(RowsByUnit(rows, bounds[reading]).of(again))
                 }
         return next(iter(holding.values()), None)
     return None
 
 
-MOST_RECORDS, _MOST_BYTES = 1_000_000, 64 << 20
+_MOST_RECORDS, _MOST_BYTES = 1_000_000, 64 << 20
 
 
 class TooLargeError(Exception):
@@ -163,44 +167,44 @@ class _Output:
             output.trace_back(taken[units.holds(went_to)])
 
 
-class SmallJob:
-    def __init__(self, job: PublishedJob, steps: Sequence[Step], backward: bool) -> None:
+class SubsetJob:
+    def __init__(self, job: PublishedJob, uses: Sequence[SpanUse], backward: bool) -> None:
         """Raises TooLargeError."""
         self._job, self._backward = job, backward
-        self._steps = {step.stage: step for step in steps}
-        if sum(len(step.units) for step in steps) > MOST_RECORDS:
+        self._uses = {use.stage: use for use in uses}
+        if sum(len(use.units) for use in uses) > _MOST_RECORDS:
             raise TooLargeError
-        grouped = [step for step in steps if step.stage.finding.stage != "map"]
+        grouped = [use for use in uses if use.stage.finding.stage != "map"]
         own, beside = JobTrace(job), JobTrace(job)
-        own.ends_of({step.stage: step.units for step in grouped if not backward})
-        self._others = beside.ends_of({step.stage: select(step.stage, step.units, backward).near for step in grouped})
+        own.ends_of({use.stage: use.units for use in grouped if not backward})
+        self._others = beside.ends_of({use.stage: select(use.stage, use.units, backward).near for use in grouped})
         self._groups_are_whole, self._is_possible = not own.left_out_rows, not beside.met_wide_stage
         self._selections = {
-            mapper: self._select(mapper) for mapper, *_ in job.maps if mapper in self._steps or mapper in self._others
+            mapper: self._select(mapper) for mapper, *_ in job.maps if mapper in self._uses or mapper in self._others
         }
         self._bytes_read = 0
-        if sum(len(each.replayed) for each in self._selections.values()) > MOST_RECORDS:
+        if sum(len(each.replayed) for each in self._selections.values()) > _MOST_RECORDS:
             raise TooLargeError
 
     def _select(self, mapper: TaskStage) -> Selection:
         others, header = self._others.get(mapper, NOTHING), Ranges.between(0, int(mapper.finding.context))
-        if mapper not in self._steps:
+        if mapper not in self._uses:
             return Selection(NOTHING, NOTHING, Ranges.union([others, header]))
-        selection = select(mapper, self._steps[mapper].units, self._backward)
+        selection = select(mapper, self._uses[mapper].units, self._backward)
         return selection._replace(replayed=Ranges.union([selection.replayed, others]))
 
-    def confirms(self, programs: Programs, threads: Executor) -> bool:
+    def confirms(self, replayer: JobReplayer, threads: Executor) -> bool:
         """Raises InputChangedError and TooLargeError."""
         if not self._is_possible:
             return False
         try:
             mapped = dict(
-                zip(self._selections, threads.map(partial(self._map, programs), self._selections), strict=True)
+                zip(self._selections, threads.map(partial(self._map, replayer), self._selections), strict=True)
             )
             if self._job.reduces:
-                shuffled = list(threads.map(partial(self._combine, programs), mapped, mapped.values()))
-                reducers = [stage for stage in self._steps if stage.finding.stage == "reduce"]
-                list(threads.map(partial(self._reduce, programs, shuffled), reducers))
+                shuffled = list(threads.map(partial(self._combine, replayer), mapped, mapped.values()))
+                reducers = [stage for stage in self._uses if stage.finding.stage == "reduce"]
+                list(threads.map(partial(self._reduce, replayer, shuffled), reducers))
         except _MismatchError:
             return False
         # Going back, each record in the answer must have had a share in the lines.
@@ -208,13 +212,13 @@ class SmallJob:
             output.reached.holds(np.flatnonzero(output.is_used[:-1])).all() for output in mapped.values()
         )
 
-    def _map(self, programs: Programs, mapper: TaskStage) -> _Output:
-        selection, recipe = self._selections[mapper], programs.job.recipe
+    def _map(self, replayer: JobReplayer, mapper: TaskStage) -> _Output:
+        selection, recipe = self._selections[mapper], replayer.job.recipe
         numbers = selection.replayed.numbers()
         is_used, is_near = selection.used.holds(numbers), selection.near.holds(numbers)
-        rows, owners = self._run(programs, mapper, self._records(mapper, selection.replayed), is_used, is_near)
+        rows, owners = self._run(replayer, mapper, self._records(mapper, selection.replayed), is_used, is_near)
         is_used = np.append(is_used, self._backward)
-        if not self._backward and mapper in self._steps and is_used[owners].sum() != len(self._steps[mapper].rows):
+        if not self._backward and mapper in self._uses and is_used[owners].sum() != len(self._uses[mapper].rows):
             raise _MismatchError
         goes_on = is_used | np.append(self._others.get(mapper, NOTHING).holds(numbers), True)
         kept = np.flatnonzero(goes_on[owners])
@@ -222,11 +226,11 @@ class SmallJob:
         if recipe.reducers:
             return _Output(rows, owners, is_used, partition_of(_split_rows(rows).keys, recipe.keys, recipe.reducers))
         output = _Output(rows, owners, is_used, np.zeros_like(owners))
-        self._compare_with_part(programs, mapper, output)
+        self._compare_with_part(replayer, mapper, output)
         return output
 
     def _records(self, mapper: TaskStage, records: Ranges) -> Units:
-        file, first = self._job.places[task_index(mapper.attempt.task)]
+        file, first = self._job.map_starts[task_index(mapper.attempt.task)]
         data, counts = [], [np.empty(0, np.int64)]
         for lines, line_counts in self._job.inputs[file].paged.as_fed(records.shifted(first)):
             data.append(lines)
@@ -236,18 +240,18 @@ class SmallJob:
                 raise TooLargeError
         return Units(concatenated(data), np.concatenate(counts))
 
-    def _combine(self, programs: Programs, mapper: TaskStage, mapped: _Output) -> _Output:
+    def _combine(self, replayer: JobReplayer, mapper: TaskStage, mapped: _Output) -> _Output:
         _, *combiners = self._job.tasks[mapper.attempt.task]
-        return self._group(programs, combiners[0], [(mapped, np.arange(len(mapped.rows)))]) if combiners else mapped
+        return self._group(replayer, combiners[0], [(mapped, np.arange(len(mapped.rows)))]) if combiners else mapped
 
-    def _reduce(self, programs: Programs, shuffled: Sequence[_Output], reducer: TaskStage) -> None:
+    def _reduce(self, replayer: JobReplayer, shuffled: Sequence[_Output], reducer: TaskStage) -> None:
         index = task_index(reducer.attempt.task)
         taken = [(each, np.flatnonzero(each.partitions == index)) for each in shuffled]
-        self._compare_with_part(programs, reducer, self._group(programs, reducer, taken))
+        self._compare_with_part(replayer, reducer, self._group(replayer, reducer, taken))
 
-    def _group(self, programs: Programs, stage: TaskStage, taken: Sequence[tuple[_Output, Ints]]) -> _Output:
+    def _group(self, replayer: JobReplayer, stage: TaskStage, taken: Sequence[tuple[_Output, Ints]]) -> _Output:
         """Sort these rows, and run a combiner or a reducer on their groups."""
-        recipe, name = programs.job.recipe, stage.finding.stage
+        recipe, name = replayer.job.recipe, stage.finding.stage
         if not sum(len(rows) for _, rows in taken):
             raise _MismatchError
         keys, values = _split_rows(concatenated(take(each.rows, rows) for each, rows in taken))
@@ -263,32 +267,32 @@ class SmallJob:
         units = Units(binaries(offsets_of(lines)[edges], bytes_of(lines)), np.diff(edges))
         row_is_used = np.concatenate([each.is_used[each.owners[rows]] for each, rows in taken])[order]
         is_used = (np.logical_and if self._backward else np.logical_or).reduceat(row_is_used, starts)
-        printed, owners = self._run(programs, stage, units, is_used, np.ones(len(starts), bool))
+        printed, owners = self._run(replayer, stage, units, is_used, np.ones(len(starts), bool))
         pieces = np.split(groups, running_total(np.array([len(rows) for _, rows in taken]))[1:-1])
         inputs = [(each, rows, piece) for (each, rows), piece in zip(taken, pieces, strict=True)]
         return _Output(printed, owners, np.append(is_used, self._backward), partitions[order][starts][owners], inputs)
 
     def _run(
-        self, programs: Programs, stage: TaskStage, units: Units, is_used: Mask, is_near: Mask
+        self, replayer: JobReplayer, stage: TaskStage, units: Units, is_used: Mask, is_near: Mask
     ) -> tuple[Lines, Ints]:
         used, near = (Ranges.of(np.flatnonzero(mask)) for mask in (is_used, is_near))
-        spans = held_spans(
-            programs, stage, units, Selection(used, near, Ranges.between(0, len(is_used))), self._backward
+        spans = confirmed_spans(
+            replayer, stage, units, Selection(used, near, Ranges.between(0, len(is_used))), self._backward
         )
         if not spans:
             raise _MismatchError
         return spans.rows, spans.owners()
 
-    def _compare_with_part(self, programs: Programs, stage: TaskStage, output: _Output) -> None:
+    def _compare_with_part(self, replayer: JobReplayer, stage: TaskStage, output: _Output) -> None:
         """The units that the answer uses must have printed its lines, and going forward no others."""
         if not self._groups_are_whole:
             return
-        job, wanted, rows = self._job, self._steps[stage].rows, np.flatnonzero(output.is_used[output.owners])
+        job, wanted, rows = self._job, self._uses[stage].rows, np.flatnonzero(output.is_used[output.owners])
         if len(rows) < len(wanted) or (len(rows) > len(wanted) and not self._backward):
             raise _MismatchError
         if not wanted:
             return
-        writer = output_format(programs.job.recipe.output_format)
+        writer = output_format(replayer.job.recipe.output_format)
         try:
             printed = [records.lines for records in writer.write([take(output.rows, rows)], io.BytesIO())]
             published = [lines for lines, _ in job.parts[job.part_of[stage.attempt.task]].as_fed(wanted)]

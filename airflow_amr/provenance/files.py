@@ -14,14 +14,14 @@ from airflow_amr.model.errors import InputChangedError, UsageError
 from airflow_amr.model.job import Split
 from airflow_amr.model.recipe import Format
 from airflow_amr.provenance.index import PAGE_BYTES, ProvenanceIndex, page_digest
-from airflow_amr.provenance.ranges import Ranges, Reach
+from airflow_amr.provenance.ranges import Candidates, Ranges
 from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.formats import BATCH_BYTES, Records, input_format
 from airflow_amr.storage.formats.codecs import codec_of
 from airflow_amr.support.byte_strings import Binaries, Ints, Lines, binaries, bytes_of, offsets_of, running_total, take
 
 
-class Section(NamedTuple):
+class IndexedSplit(NamedTuple):
     """The stretch of a file that one provenance has the pages of."""
 
     split: Split
@@ -29,7 +29,7 @@ class Section(NamedTuple):
     provenance: Callable[[], ProvenanceIndex]
 
 
-class Found(NamedTuple):
+class PageRecords(NamedTuple):
     """Records by their numbers in the file, from 0. Their ids and texts are None if their page has changed."""
 
     numbers: Ints
@@ -38,9 +38,9 @@ class Found(NamedTuple):
 
 
 class PagedFile:
-    def __init__(self, storage: Storage, url: str, format: Format, sections: Sequence[Section]) -> None:
-        self.url, self.format, self._sections = url, format, sections
-        self.edges = running_total(np.array([section.records for section in sections], np.int64))
+    def __init__(self, storage: Storage, url: str, format: Format, indexed_splits: Sequence[IndexedSplit]) -> None:
+        self.url, self.format, self._splits = url, format, indexed_splits
+        self.edges = running_total(np.array([indexed.records for indexed in indexed_splits], np.int64))
         """The number of each section's first record, then the number of records."""
         self._reader = input_format(storage, format)
 
@@ -53,13 +53,13 @@ class PagedFile:
         options = self.format.options
         return options.get("delimiter", ""), options.get("max_line_bytes", ""), len(self)
 
-    def read(self, numbers: Ranges) -> Iterator[Found]:
+    def read(self, numbers: Ranges) -> Iterator[PageRecords]:
         """These records, in order, a page's worth at a time."""
-        for section, first, chosen, records in self._chosen(numbers):
-            yield Found(
+        for indexed, first, chosen, records in self._chosen(numbers):
+            yield PageRecords(
                 chosen + first,
                 records.ids[chosen] if records else None,
-                _without_line_ends(self._reader.stored_text(section.split, records), chosen) if records else None,
+                _without_line_ends(self._reader.stored_text(indexed.split, records), chosen) if records else None,
             )
 
     def as_fed(self, numbers: Ranges) -> Iterator[tuple[Lines, Ints]]:
@@ -70,37 +70,37 @@ class PagedFile:
             lines = take(records.lines, chosen)
             yield lines, self._reader.line_counts(lines)
 
-    def _chosen(self, numbers: Ranges) -> Iterator[tuple[Section, int, Ints, Records | None]]:
+    def _chosen(self, numbers: Ranges) -> Iterator[tuple[IndexedSplit, int, Ints, Records | None]]:
         """For each page that holds some: the number of its first record, their places in it, and all its records."""
         for index in np.flatnonzero(numbers.touches(self.edges[:-1], self.edges[1:])).tolist():
-            section, base = self._sections[index], int(self.edges[index])
-            provenance, wanted = section.provenance(), numbers.window(base, base + section.records)
-            firsts = np.append(provenance["page_record"].read(), section.records)
+            indexed, base = self._splits[index], int(self.edges[index])
+            provenance, wanted = indexed.provenance(), numbers.window(base, base + indexed.records)
+            firsts = np.append(provenance["page_record"].read(), indexed.records)
             pages = np.flatnonzero(wanted.touches(firsts[:-1], firsts[1:]))
-            contents = self._pages(section, provenance, pages, np.diff(firsts)[pages])
+            contents = self._pages(indexed, provenance, pages, np.diff(firsts)[pages])
             for page, records in zip(pages.tolist(), contents, strict=True):
-                yield section, base + firsts[page], wanted.window(firsts[page], firsts[page + 1]).numbers(), records
+                yield indexed, base + firsts[page], wanted.window(firsts[page], firsts[page + 1]).numbers(), records
 
     def same_content(self, other: "PagedFile") -> bool:
         """Whether two readings found the same records, as far as their pages' digests can show it."""
         return self.numbering == other.numbering and np.array_equal(self._digests(), other._digests())
 
     def _digests(self) -> Ints:
-        return np.concatenate([section.provenance()["page_digest"].read() for section in self._sections])
+        return np.concatenate([indexed.provenance()["page_digest"].read() for indexed in self._splits])
 
     def number_at(self, record_id: int) -> int | None:
         """The number of the record that this id falls in. None if its page has changed, or there is no such record."""
-        for section, base in reversed(list(zip(self._sections, self.edges.tolist(), strict=False))):
-            if section.records and (not base or section.split.start <= record_id):
-                provenance = section.provenance()
+        for indexed, base in reversed(list(zip(self._splits, self.edges.tolist(), strict=False))):
+            if indexed.records and (not base or indexed.split.start <= record_id):
+                provenance = indexed.provenance()
                 page = int(provenance["page_id"].search(np.array([record_id]), "right")[0]) - 1
                 if page >= 0:
-                    firsts = np.append(provenance["page_record"].read(), section.records) + base
+                    firsts = np.append(provenance["page_record"].read(), indexed.records) + base
                     (found,) = self.read(Ranges.between(firsts[page], firsts[page + 1]))
                     return self._falls_in(found, record_id)
         return None
 
-    def _falls_in(self, page: Found, record_id: int) -> int | None:
+    def _falls_in(self, page: PageRecords, record_id: int) -> int | None:
         if page.ids is None or page.texts is None:
             return None
         at = int(np.searchsorted(page.ids, record_id, "right")) - 1
@@ -108,14 +108,14 @@ class PagedFile:
         return None if past_the_end else int(page.numbers[at])
 
     def _pages(
-        self, section: Section, provenance: ProvenanceIndex, pages: Ints, lengths: Ints
+        self, indexed: IndexedSplit, provenance: ProvenanceIndex, pages: Ints, lengths: Ints
     ) -> Iterator[Records | None]:
         ids, digests = provenance["page_id"].take(pages).tolist(), provenance["page_digest"].take(pages).tolist()
         # A compressed file can be entered only at its start, so it is read in one pass.
         breaks = [] if codec_of(self.url) else (np.flatnonzero(np.diff(pages) > 1) + 1).tolist()
         for start, stop in zip([0, *breaks], [*breaks, len(pages)], strict=True):
             batch_bytes = min(BATCH_BYTES, (pages[stop - 1] - pages[start] + 1) * PAGE_BYTES + PAGE_BYTES // 8)
-            batches = self._batches(section.split, ids[start], int(batch_bytes))
+            batches = self._batches(indexed.split, ids[start], int(batch_bytes))
             cut = _cut(batches, zip(ids[start:stop], lengths[start:stop].tolist(), strict=True))
             for records, digest in zip(cut, digests[start:stop], strict=True):
                 yield records if records and page_digest(bytes_of(records.lines)) == digest else None
@@ -149,21 +149,25 @@ def _without_line_ends(lines: Lines, chosen: Ints) -> Binaries:
     return take(binaries(cuts, bytes_of(lines)), 2 * chosen)
 
 
-def carry(reach: Reach, source: PagedFile, target: PagedFile) -> Reach:
+def renumber(candidates: Candidates, source: PagedFile, target: PagedFile) -> Candidates:
     """The records of `target` that overlap these of `source`, where both are readings of one file."""
     if source.numbering == target.numbering:
-        return reach
+        return candidates
     source_ids, target_ids = _all_ids(source), _all_ids(target)
     if source_ids is None or target_ids is None:
-        return Reach(Ranges.between(0, len(target)))
+        return Candidates(Ranges.between(0, len(target)))
 
     def overlapping(runs: Ranges) -> Ranges:
         extents = Ranges(source_ids[runs.starts], source_ids[runs.stops])
         return Ranges.of(np.flatnonzero(extents.touches(target_ids[:-1], target_ids[1:])))
 
-    found = reach.through(overlapping)
+    found = candidates.through(overlapping)
     # A line that was left out for its length seems to belong to the record before it.
-    return Reach(found.possible) if any("max_line_bytes" in each.format.options for each in (source, target)) else found
+    return (
+        Candidates(found.possible)
+        if any("max_line_bytes" in each.format.options for each in (source, target))
+        else found
+    )
 
 
 def same_records(numbers: Ranges, one: PagedFile, other: PagedFile) -> bool:

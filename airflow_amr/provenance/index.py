@@ -23,7 +23,7 @@ import xxhash
 
 from airflow_amr.model.errors import DamagedError
 from airflow_amr.model.value import Blob, digest_of
-from airflow_amr.provenance.column_file import ENDING, HeldFile, PackedFile
+from airflow_amr.provenance.column_file import ENDING, ColumnFile, InMemoryColumnFile
 from airflow_amr.provenance.ranges import Ranges
 from airflow_amr.runtime.inputs import Batch, GroupBatch
 from airflow_amr.runtime.shuffle.entries import rows_of
@@ -42,7 +42,7 @@ def page_digest(data: Bytes) -> int:
     return int.from_bytes(xxhash.xxh3_64_digest(data), "big", signed=True)
 
 
-class Pages:
+class PageIndex:
     """Lets a trace fetch a few records of a large file, and know that they have not changed, without reading it all."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class InputIndex:
 
     def __init__(self, origins: int, scratch: Path) -> None:
         """`origins` is how many segments are merged at once: 0 for a map."""
-        self._origins, self._pages = origins, Pages()
+        self._origins, self._pages = origins, PageIndex()
         self._entries = {name: ScratchColumn(scratch) for name in ("group", "origin", "rows") if origins}
 
     def add(self, batch: Batch) -> None:
@@ -119,14 +119,14 @@ def open_index(storage: Storage, folder: str, blob: Blob) -> ProvenanceIndex:
             if blob.size > _READ_WHOLE_BYTES:
                 stream.seek(blob.size - len(ENDING))
                 if stream.read(len(ENDING)) == ENDING:
-                    return PackedFile(storage, url, blob.size).columns
+                    return ColumnFile(storage, url, blob.size).columns
                 stream.seek(0)
             data = stream.read(blob.size)
     except FileNotFoundError:
         raise DamagedError(f"{url} is missing", url) from None
     if digest_of(data) != blob.digest:
         raise DamagedError(f"{url} does not match its digest", url)
-    return HeldFile(url, data).columns
+    return InMemoryColumnFile(url, data).columns
 
 
 def values_at(column: Column, positions: Ranges) -> Ranges:
@@ -155,7 +155,7 @@ def rows_printed_by(bounds: Column, units: Ranges) -> Ranges:
     return Ranges.covering(bounds.take(units.starts), bounds.take(units.stops))
 
 
-class Merge:
+class MergeIndex:
     """The input of a combiner or reducer. A row's address is its place in all the merged segments, end to end."""
 
     def __init__(self, provenance: ProvenanceIndex, origins: int) -> None:

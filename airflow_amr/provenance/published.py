@@ -9,62 +9,22 @@ Each file is true by itself and appears whole, so of two traces at once either m
 A published job as a trace sees it: its stages' indexes, its input files and its parts.
 """
 
-import logging
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
-from blake3 import blake3
-
 from airflow_amr.model.job import InputFile, Split
-from airflow_amr.model.manifest import METADATA_FOLDER, OPTIONS_IN_LEDGER, REFINED_FOLDER, AcceptedAttempt
+from airflow_amr.model.manifest import METADATA_FOLDER, OPTIONS_IN_LEDGER, AcceptedAttempt
 from airflow_amr.model.recipe import Format, Recipe
 from airflow_amr.model.verdict import StageFinding
-from airflow_amr.provenance.column_file import HeldFile, pack
-from airflow_amr.provenance.files import PagedFile, Section
-from airflow_amr.provenance.index import Columns, ProvenanceIndex, open_index
-from airflow_amr.storage.blobs import write_at_once
+from airflow_amr.provenance.files import IndexedSplit, PagedFile
+from airflow_amr.provenance.index import ProvenanceIndex, open_index
+from airflow_amr.provenance.refined_spans import SavedRefinements
 from airflow_amr.storage.datasets import Dataset
 from airflow_amr.storage.filesystems import Storage, real_url
 from airflow_amr.storage.formats import output_format
 from airflow_amr.support.byte_strings import Ints
-
-log = logging.getLogger(__name__)
-
-_HEADER = b"AMRSPANS\x01"
-_UNREADABLE = (FileNotFoundError, NotADirectoryError, PermissionError)
-
-
-class Saved:
-    def __init__(self, storage: Storage, audit_folder: str) -> None:
-        self._storage, self._folder = storage, f"{audit_folder}/{REFINED_FOLDER}"
-        self._held: dict[str, ProvenanceIndex] = {}
-
-    @cached_property
-    def _names(self) -> set[str]:
-        with suppress(*_UNREADABLE):
-            return set(self._storage.list_names(self._folder))
-        return set()
-
-    def get(self, name: str) -> ProvenanceIndex | None:
-        """None too for a file that is damaged or of another version, since replays can make it again."""
-        if name in self._names and name not in self._held:
-            with suppress(*_UNREADABLE), self._storage.open_read(f"{self._folder}/{name}") as stream:
-                header, digest, data = stream.read(len(_HEADER)), stream.read(32), stream.read()
-                if header == _HEADER and digest == blake3(data).digest():
-                    self._held[name] = HeldFile(name, data).columns
-        return self._held.get(name)
-
-    def put(self, name: str, columns: Columns) -> None:
-        data = b"".join(pack(columns))
-        self._held[name] = HeldFile(name, data).columns
-        try:
-            self._storage.make_folder(self._folder)
-            write_at_once(self._storage, f"{self._folder}/{name}", _HEADER + blake3(data).digest() + data)
-        except OSError as error:
-            log.warning("What the replays showed is not saved, so the next trace will repeat them: %s", error)
 
 
 @dataclass(eq=False)
@@ -128,7 +88,7 @@ class PublishedJob:
         self.id, self.audited = self.manifest.job.id, self.manifest.policy is not None
         self.output = self.manifest.output if replaced else dataset.metadata.removesuffix(f"/{METADATA_FOLDER}")
         """Where the parts are, which is not where they were published if they have been moved."""
-        self.saved = Saved(storage, self.manifest.audit_folder)
+        self.saved = SavedRefinements(storage, self.manifest.audit_folder)
         self.part_of = {part.task: index for index, part in enumerate(self.manifest.parts)}
         self.tasks = {
             attempt.task: [TaskStage(self, attempt, finding) for finding in attempt.stages]
@@ -157,7 +117,7 @@ class PublishedJob:
             file = InputFile(f"{self.output}/{part.name}", part.blob.size, part.modified, self.dataset.digest)
             whole = Split(file, 0, max(file.size, part.rows))  # whether its ids count bytes or rows
             pages = partial(open_index, self.storage, self.dataset.provenance, part.pages)
-            parts.append(PagedFile(self.storage, file.url, reader, [Section(whole, part.rows, pages)]))
+            parts.append(PagedFile(self.storage, file.url, reader, [IndexedSplit(whole, part.rows, pages)]))
         return parts
 
     @cached_property
@@ -171,12 +131,14 @@ class PublishedJob:
         for file in sorted(readers, key=lambda file: file.url):
             splits = sorted(readers[file], key=lambda split: split.start)
             maps = [readers[file][split] for split in splits]
-            sections = [_section(split, self.maps[each[0]][0]) for split, each in zip(splits, maps, strict=True)]
-            inputs.append(Input(file, PagedFile(self.storage, file.url, format, sections), maps))
+            indexed_splits = [
+                _indexed_split(split, self.maps[each[0]][0]) for split, each in zip(splits, maps, strict=True)
+            ]
+            inputs.append(Input(file, PagedFile(self.storage, file.url, format, indexed_splits), maps))
         return inputs
 
     @cached_property
-    def places(self) -> dict[int, tuple[int, int]]:
+    def map_starts(self) -> dict[int, tuple[int, int]]:
         """For each map, the index of its input file and the number there of its first record."""
         return {
             map_index: (index, int(first))
@@ -186,5 +148,5 @@ class PublishedJob:
         }
 
 
-def _section(split: Split, mapper: TaskStage) -> Section:
-    return Section(split, mapper.finding.units, lambda: mapper.provenance)
+def _indexed_split(split: Split, mapper: TaskStage) -> IndexedSplit:
+    return IndexedSplit(split, mapper.finding.units, lambda: mapper.provenance)

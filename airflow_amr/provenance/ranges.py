@@ -93,22 +93,22 @@ NOTHING = Ranges(np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 @dataclass(frozen=True, eq=False)
-class Reach:
+class Candidates:
     """What a trace has come to: all that may belong, and the part of it that exact steps alone have led to."""
 
     possible: Ranges = NOTHING
     sure: Ranges = NOTHING
 
     @classmethod
-    def exactly(cls, runs: Ranges) -> "Reach":
+    def exactly(cls, runs: Ranges) -> "Candidates":
         return cls(runs, runs)
 
     @classmethod
-    def union(cls, reaches: Iterable["Reach"]) -> "Reach":
-        reaches = list(reaches)
-        possible = Ranges.union(each.possible for each in reaches)
-        exact = all(each.exact for each in reaches)
-        return cls(possible, possible if exact else Ranges.union(each.sure for each in reaches))
+    def union(cls, sets: Iterable["Candidates"]) -> "Candidates":
+        sets = list(sets)
+        possible = Ranges.union(each.possible for each in sets)
+        exact = all(each.exact for each in sets)
+        return cls(possible, possible if exact else Ranges.union(each.sure for each in sets))
 
     def __len__(self) -> int:
         return len(self.possible)
@@ -117,13 +117,13 @@ class Reach:
     def exact(self) -> bool:
         return len(self.sure) == len(self.possible)
 
-    def through(self, step: Callable[[Ranges], Ranges]) -> "Reach":
+    def through(self, step: Callable[[Ranges], Ranges]) -> "Candidates":
         """Take an exact step."""
         possible = step(self.possible) if self else NOTHING
-        return Reach(possible, possible if self.exact else step(self.sure) if self.sure else NOTHING)
+        return Candidates(possible, possible if self.exact else step(self.sure) if self.sure else NOTHING)
 
-    def shifted(self, by: int) -> "Reach":
+    def shifted(self, by: int) -> "Candidates":
         return self.through(lambda runs: runs.shifted(by))
 
-    def window(self, start: int, stop: int) -> "Reach":
+    def window(self, start: int, stop: int) -> "Candidates":
         return self.through(lambda runs: runs.window(start, stop))

@@ -75,7 +75,7 @@ class Printed(NamedTuple):
     """If spans were asked for, and the program gave them."""
 
 
-class Programs:
+class JobReplayer:
     """Everything is checked against its digest. A replay that fails or passes the deadline is a ProgramError."""
 
     def __init__(self, published: PublishedJob, credentials: Credentials, scratch: Path, deadline: float) -> None:
@@ -166,19 +166,19 @@ MAX_OUTPUT_BYTES = 1 << 30
 
 
 class ReplayInput:
-    def __init__(self, programs: Programs, stage: TaskStage) -> None:
+    def __init__(self, replayer: JobReplayer, stage: TaskStage) -> None:
         """Raises an AmrError that says what is missing."""
-        self._programs, self._stage = programs, stage
-        if programs.claimed(stage).output_size > MAX_OUTPUT_BYTES:
+        self._job_replayer, self._stage = replayer, stage
+        if replayer.claimed(stage).output_size > MAX_OUTPUT_BYTES:
             raise UsageError(f"a task printed more than {MAX_OUTPUT_BYTES >> 30} GiB, which is too much to hold")
         self.units = self._read_units()
         self.emission_numbers: Ints | None = None
         """Of a shuffled map's rows, as they are stored."""
-        self.rows = self._shuffled_rows() if programs.job.shuffles(stage.finding.stage) else self._part_rows()
+        self.rows = self._shuffled_rows() if replayer.job.shuffles(stage.finding.stage) else self._part_rows()
         """In the order printed."""
 
     def replay(self, units: Ints) -> Lines:
-        return self._programs.replay(self._stage, self.units, units).rows
+        return self._job_replayer.replay(self._stage, self.units, units).rows
 
     def recorded_bounds(self) -> Ints:
         """The rows that were printed before each unit, then in all."""
@@ -188,13 +188,13 @@ class ReplayInput:
         return np.cumsum(np.bincount(provenance["source"].read() + 1, minlength=len(self.units.data) + 1))
 
     def _read_units(self) -> Units:
-        source, scratch = self._programs.input(self._stage), self._programs.scratch
+        source, scratch = self._job_replayer.input(self._stage), self._job_replayer.scratch
         columns = [np.empty((3, 0), np.int64)]
         with naming_full_disk(str(scratch)), tempfile.TemporaryFile(dir=scratch) as file:
             for feed in (batch.feed() for batches in source.streams() for batch in batches):
                 file.write(bytes_of(feed.pieces))
                 columns.append(np.array([feed.units, feed.lines, np.diff(offsets_of(feed.pieces))]))
-            self._programs.check_input(self._stage, source.digest)
+            self._job_replayer.check_input(self._stage, source.digest)
             file.flush()
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else b""
         numbers, lines, sizes = np.concatenate(columns, axis=1)
@@ -206,14 +206,14 @@ class ReplayInput:
         part = job.parts[job.part_of[task]] if task in job.part_of else None
         pages = (found.texts for found in part.read(Ranges.between(0, len(part)))) if part else ()
         rows = concatenated(join(texts, b"\n", scalar(b"")) for texts in pages if texts is not None)
-        if (blob_of([bytes_of(rows)]),) == self._programs.claimed(self._stage).output:
+        if (blob_of([bytes_of(rows)]),) == self._job_replayer.claimed(self._stage).output:
             return rows
         # It was replaced, or its format is not lines.
-        return concatenated(part_rows(LOCAL, self._programs.replay_whole(self._stage).segments()[0]))
+        return concatenated(part_rows(LOCAL, self._job_replayer.replay_whole(self._stage).segments()[0]))
 
     def _shuffled_rows(self) -> Lines:
         stage, rows, numbers = self._stage, [], [np.empty(0, np.int64)]
-        for segment in self._programs.shuffled(stage).segments():
+        for segment in self._job_replayer.shuffled(stage).segments():
             for entries in list(read_entries(stage.job.storage, segment)):  # none is used before the digest is checked
                 rows.append(entry_rows(entries))
                 numbers.append(numbers_of(entries).astype(np.int64))

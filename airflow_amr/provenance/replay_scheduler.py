@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING
 
 from airflow_amr.model.errors import AmrError, DamagedError, ProgramError
 from airflow_amr.model.value import digest_of
-from airflow_amr.provenance.job_trace import Direction, JobTrace, Step
+from airflow_amr.provenance.job_trace import Direction, JobTrace, SpanUse
 from airflow_amr.provenance.published import PublishedJob, TaskStage
-from airflow_amr.provenance.ranges import Ranges, Reach
-from airflow_amr.provenance.refined_spans import Asked, Spans, Standing
+from airflow_amr.provenance.ranges import Candidates, Ranges
+from airflow_amr.provenance.refined_spans import SpanQuery, Spans, SpanState
 
 if TYPE_CHECKING:
-    from airflow_amr.provenance.replay_input import Credentials, Programs
+    from airflow_amr.provenance.replay_input import Credentials, JobReplayer
 
 
 log = logging.getLogger(__name__)
@@ -36,14 +36,14 @@ class DisprovedError(Exception):
     """A stage's recorded spans are wrong. It is now one wide span, and the job must be crossed again."""
 
 
-class Refiner(ExitStack):
+class ReplayScheduler(ExitStack):
     def __init__(
         self, seconds: float, complete: bool, is_own: Callable[[PublishedJob], bool], credentials: "Credentials"
     ) -> None:
         """Only the code of a job that `is_own` is run: anyone can write a manifest."""
         super().__init__()
         self._seconds, self._deadline, self._complete = seconds, time.monotonic() + seconds, complete
-        self._is_own, self._credentials, self._programs = cache(is_own), credentials, cache(self._open_programs)
+        self._is_own, self._credentials, self._job_replayer = cache(is_own), credentials, cache(self._open_job_replayer)
         self._visited: set[TaskStage] = set()
         self.why_wide: dict[TaskStage, str] = {}
 
@@ -57,10 +57,10 @@ class Refiner(ExitStack):
         self.callback(threads.shutdown, cancel_futures=True)
         return threads
 
-    def _open_programs(self, job: PublishedJob) -> "Programs":
-        from airflow_amr.provenance.replay_input import Programs
+    def _open_job_replayer(self, job: PublishedJob) -> "JobReplayer":
+        from airflow_amr.provenance.replay_input import JobReplayer
 
-        return Programs(job, self._credentials, self._scratch, self._deadline)
+        return JobReplayer(job, self._credentials, self._scratch, self._deadline)
 
     def _obstacle(self, stage: TaskStage) -> str:
         """Why the stage's program may not be replayed now, if it may not."""
@@ -94,24 +94,24 @@ class Refiner(ExitStack):
 
     def confirm(self, job: PublishedJob, job_trace: JobTrace, direction: Direction) -> str:
         """Why the job_trace's recorded spans could not be tested. Empty if they hold. Raises DisprovedError."""
-        policy, steps, backward = job.manifest.policy, job_trace.steps, direction == "backward"
-        name = f"confirmed-{_digest(steps, direction)}"
+        policy, uses, backward = job.manifest.policy, job_trace.uses, direction == "backward"
+        name = f"confirmed-{_digest(uses, direction)}"
         names = [f"{name}-complete"] if self._complete else [name, f"{name}-complete"]
-        if not steps or any(job.saved.get(each) is not None for each in names):
+        if not uses or any(job.saved.get(each) is not None for each in names):
             return ""
-        if obstacle := next(filter(None, (self._obstacle(step.stage) for step in steps)), ""):
+        if obstacle := next(filter(None, (self._obstacle(use.stage) for use in uses)), ""):
             return obstacle
-        from airflow_amr.provenance.confirmation import SmallJob, TooLargeError
+        from airflow_amr.provenance.confirmation import SubsetJob, TooLargeError
 
         try:
-            programs = self._programs(job)
+            replayer = self._job_replayer(job)
             may_run_small = policy and not (
                 policy.replay or job_trace.met_wide_stage or self.tests_to_the_end(job, backward)
             )
-            if not (may_run_small and SmallJob(job, steps, backward).confirms(programs, self._threads)):
+            if not (may_run_small and SubsetJob(job, uses, backward).confirms(replayer, self._threads)):
                 # Mappers first: they need only their own input, and a reducer needs all of theirs.
-                for step in sorted(steps, key=lambda step: step.stage.finding.stage != "map"):
-                    self._test(programs, step, backward)
+                for use in sorted(uses, key=lambda use: use.stage.finding.stage != "map"):
+                    self._test(replayer, use, backward)
         except TooLargeError:
             return "the answer has too many records to replay quickly. `amr trace --complete` replays them all"
         except (AmrError, OSError) as error:
@@ -125,76 +125,78 @@ class Refiner(ExitStack):
         is_small = len(splits) <= _SMALL_JOB_MAPS and sum(split.length for split in splits) <= _SMALL_JOB_BYTES
         return self._complete or (is_small and not backward)
 
-    def _test(self, programs: "Programs", step: Step, backward: bool) -> None:
+    def _test(self, replayer: "JobReplayer", use: SpanUse, backward: bool) -> None:
         """On the stage's real input, and against the rows that it really printed."""
-        from airflow_amr.provenance.confirmation import Selection, Spanned, held_spans, select
+        from airflow_amr.provenance.confirmation import RowsByUnit, Selection, confirmed_spans, select
         from airflow_amr.provenance.replay_input import ReplayInput
 
-        stage, everything = step.stage, Ranges.between(0, step.stage.finding.units)
+        stage, everything = use.stage, Ranges.between(0, use.stage.finding.units)
         log.info("Testing the %s stage of %s, task %s", stage.finding.stage, stage.job.name, stage.attempt.task)
         if stage.finding.stage == "reduce":
-            list(self._threads.map(programs.shuffled, [stages[-1] for stages in stage.job.maps]))
-        replay_input = ReplayInput(programs, stage)
-        selection = select(stage, step.units, backward)
+            list(self._threads.map(replayer.shuffled, [stages[-1] for stages in stage.job.maps]))
+        replay_input = ReplayInput(replayer, stage)
+        selection = select(stage, use.units, backward)
         if self.tests_to_the_end(stage.job, backward):
-            selection = Selection(step.units, everything if self._complete else selection.near, everything)
-        recorded = Spanned(replay_input.rows, replay_input.recorded_bounds())
-        if not held_spans(programs, stage, replay_input.units, selection, backward, recorded, shuffle=self._complete):
-            programs.replay_whole(stage)  # or the cause could be this host, and not the spans
+            selection = Selection(use.units, everything if self._complete else selection.near, everything)
+        recorded = RowsByUnit(replay_input.rows, replay_input.recorded_bounds())
+        if not confirmed_spans(
+            replayer, stage, replay_input.units, selection, backward, recorded, shuffle=self._complete
+        ):
+            replayer.replay_whole(stage)  # or the cause could be this host, and not the spans
             if time.monotonic() >= self._deadline:
                 raise ProgramError("there is no time left")
             stage.widen(replay_input.emission_numbers)
             raise DisprovedError
 
-    def spans(self, stage: TaskStage, direction: Direction, reach: Reach) -> Spans | None:
+    def spans(self, stage: TaskStage, direction: Direction, candidates: Candidates) -> Spans | None:
         self._visited.add(stage)
         saved, obstacle = stage.job.saved.get(stage.name), self._obstacle(stage)
         if not saved and obstacle:
             self.why_wide[stage] = obstacle
             return None
         spans = Spans.of(saved) if saved else Spans.wide(stage.finding.units, stage.rows)
-        asked = Asked(spans, reach, direction == "backward")
-        if not (spans.worth_dividing(asked) or len(spans.worth_confirming(asked))):
+        query = SpanQuery(spans, candidates, direction == "backward")
+        if not (spans.worth_dividing(query) or len(spans.worth_confirming(query))):
             obstacle = ""
         elif not obstacle:
-            spans, obstacle = self._refine(stage, spans, asked)
+            spans, obstacle = self._refine(stage, spans, query)
         self.why_wide[stage] = obstacle or (
             f"what it prints for one {stage.finding.unit} depends on others, so they cannot be replayed apart"
-            if len(spans.touched(asked, Standing.STUCK))
+            if len(spans.touched(query, SpanState.INDIVISIBLE))
             else "it prints equal lines in an order of its own, so they cannot be told apart"
         )
         return spans
 
-    def _refine(self, stage: TaskStage, spans: Spans, asked: Asked) -> tuple[Spans, str]:
+    def _refine(self, stage: TaskStage, spans: Spans, query: SpanQuery) -> tuple[Spans, str]:
         from airflow_amr.provenance.replay_input import ReplayInput
-        from airflow_amr.provenance.span_refinement import Narrowing, StartAgainError, Unconfirmed
+        from airflow_amr.provenance.span_refinement import SpanRefiner, StartAgainError, Unconfirmed
 
         log.info("Refining the %s stage of %s, task %s", stage.finding.stage, stage.job.name, stage.attempt.task)
         try:
-            programs = self._programs(stage.job)
-            replay_input = ReplayInput(programs, stage)
+            replayer = self._job_replayer(stage.job)
+            replay_input = ReplayInput(replayer, stage)
         except (AmrError, OSError) as error:
             return spans, self._why(error)
         left = Unconfirmed()
         while True:
             with ThreadPoolExecutor(_THREADS) as threads:  # its own, so that none still changes the spans afterwards
-                narrowing = Narrowing(programs.job, stage, replay_input, spans, threads, self._deadline)
+                refiner = SpanRefiner(replayer.job, stage, replay_input, spans, threads, self._deadline)
                 try:
-                    narrowing.divide(asked)
-                    if len(guessed := spans.worth_confirming(asked)):
-                        left = narrowing.confirm(guessed, self._end_of_share(stage), asked.backward)
+                    refiner.divide(query)
+                    if len(guessed := spans.worth_confirming(query)):
+                        left = refiner.confirm(guessed, self._end_of_share(stage), query.backward)
                     break
                 except StartAgainError as error:
                     spans = error.spans
         stage.job.saved.put(stage.name, spans.columns())
-        if narrowing.failed:
+        if refiner.failed:
             return spans, "it fails when it is replayed on a part of its input"
-        if left.replays and not spans.worth_dividing(asked):
+        if left.replays and not spans.worth_dividing(query):
             return spans, (
                 f"in {stage.attempt.task}, {left.replays:,} {stage.finding.unit}s that seem to belong have yet to be "
                 f"replayed alone, which takes about {math.ceil(left.seconds):,} seconds. Raise --refine-seconds"
             )
-        return spans, _OUT_OF_TIME if spans.worth_dividing(asked) else ""
+        return spans, _OUT_OF_TIME if spans.worth_dividing(query) else ""
 
     def _end_of_share(self, stage: TaskStage) -> float:
         """Confirming one task's guesses must leave time to narrow the others."""
@@ -204,10 +206,10 @@ class Refiner(ExitStack):
         return now + (self._deadline - now) / (1 + len(set(peers) - self._visited))
 
 
-def _digest(steps: Sequence[Step], direction: Direction) -> str:
+def _digest(uses: Sequence[SpanUse], direction: Direction) -> str:
     parts = (
         part
-        for stage, units, rows in steps
+        for stage, units, rows in uses
         for runs in (units, rows)
         for part in (
             f"{direction} {stage.name} {len(runs.starts)} ".encode(),

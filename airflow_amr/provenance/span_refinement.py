@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from airflow_amr.model.errors import ProgramError, UsageError
 from airflow_amr.model.job import Job
 from airflow_amr.provenance.published import TaskStage
-from airflow_amr.provenance.refined_spans import Asked, Span, Spans, Standing
+from airflow_amr.provenance.refined_spans import Span, SpanQuery, Spans, SpanState
 from airflow_amr.provenance.replay_input import ReplayInput
 from airflow_amr.support.byte_strings import (
     Binaries,
@@ -44,10 +44,10 @@ _CONFIRM_AT_ONCE = 128
 _SMALL_SPAN = 16
 
 
-class Halves(NamedTuple):
+class _Halves(NamedTuple):
     is_right: NDArray[np.bool_]
     """For each of the span's rows."""
-    twin: Ints | None
+    duplicate_of: Ints | None
     """If rows were matched by content: for each that both halves printed, the first row like it, and otherwise -1."""
 
 
@@ -64,26 +64,26 @@ class StartAgainError(Exception):
         self.spans.reordered, self.spans.unguessable = reordered or spans.reordered, True
 
 
-class Narrowing:
+class SpanRefiner:
     """Changes `spans` in place, from several threads: each works on a span of its own."""
 
     def __init__(
         self, job: Job, stage: TaskStage, replay_input: ReplayInput, spans: Spans, threads: Executor, deadline: float
     ) -> None:
         self._replay_input, self._spans, self._threads, self._deadline = replay_input, spans, threads, deadline
-        self._is_map, self._guesser = stage.finding.stage == "map", Guesser(replay_input)
+        self._is_map, self._guesser = stage.finding.stage == "map", _SpanGuesser(replay_input)
         self._was_widened = stage.finding.exact
         # Equal rows of a map go to one group, so it does not matter which unit printed which.
-        self._twins_matter = not (self._is_map and job.shuffles("map") and not job.recipe.keys.sort_by)
+        self._duplicates_matter = not (self._is_map and job.shuffles("map") and not job.recipe.keys.sort_by)
         spans.reordered |= stage.finding.unordered
         self.failed = False
         """A replay failed. That is not saved, since the cause may be this host's."""
 
-    def divide(self, asked: Asked) -> None:
-        level = self._spans.worth_dividing(asked)
+    def divide(self, query: SpanQuery) -> None:
+        level = self._spans.worth_dividing(query)
         while level and time.monotonic() < self._deadline:
-            parts = [part for parts in self._threads.map(self._divide, level, [asked] * len(level)) for part in parts]
-            level = [part for part in parts if asked.gains_from(part)]
+            parts = [part for parts in self._threads.map(self._divide, level, [query] * len(level)) for part in parts]
+            level = [part for part in parts if query.gains_from(part)]
 
     def confirm(self, units: Ints, until: float, backward: bool) -> Unconfirmed:
         """Replay guessed units alone, and going forward all the others without them.
@@ -102,7 +102,7 @@ class Narrowing:
         kinds = codes_of(
             take(self._replay_input.units.data, units)
         )  # one replay speaks for all units of the same bytes
-        examples = first_of_each(kinds)
+        examples = _first_of_each(kinds)
         if not take(guessed, examples[kinds]).equals(guessed):
             raise StartAgainError(spans)
 
@@ -121,7 +121,9 @@ class Narrowing:
             needed = (time.monotonic() - began) / max(done, 1) * (len(order) - done)
             if not all(held) or time.monotonic() + needed > until:
                 break
-        spans.standing[units[np.isin(kinds, order[:done])]] = Standing.ALONE if backward else Standing.OPEN
+        spans.state[units[np.isin(kinds, order[:done])]] = (
+            SpanState.REPLAYED_ALONE if backward else SpanState.SELF_CONTAINED
+        )
         return Unconfirmed(len(order) - done, needed)
 
     def _rest_is_unchanged_without(self, units: Ints, printed: Lines) -> bool:
@@ -130,15 +132,15 @@ class Narrowing:
             rest = (
                 self._replay_input.replay(behind_header(others, self._spans.has_header)) if len(others) else printed[:0]
             )
-            return add_up(self._replay_input.rows, printed, rest, by_content=True) is not None
+            return _add_up(self._replay_input.rows, printed, rest, by_content=True) is not None
         return False
 
     def _replay(self, start: int, stop: int, header: bool) -> Lines:
         return self._replay_input.replay(behind_header(np.arange(start, stop), header))
 
-    def _divide(self, span: Span, asked: Asked) -> list[Span]:
+    def _divide(self, span: Span, query: SpanQuery) -> list[Span]:
         spans, whole = self._spans, take(self._replay_input.rows, span.rows)
-        if self._worth_guessing(span, asked) and self._guess(span, whole):
+        if self._worth_guessing(span, query) and self._guess(span, whole):
             return []
         failed = False
         for tried, cut in enumerate(self._cuts(span)):
@@ -152,17 +154,17 @@ class Narrowing:
                 except (ProgramError, UsageError):
                     failed = True
                     continue
-                if halves := add_up(whole, left, right, by_content=spans.reordered):
+                if halves := _add_up(whole, left, right, by_content=spans.reordered):
                     if header:
                         spans.has_header = True
-                    return self._halve(span, cut, halves, asked)
+                    return self._halve(span, cut, halves, query)
         is_joint = self._is_joint(span, whole)
         if time.monotonic() >= self._deadline:
             return []
         if failed and self._is_whole(span) and not self._was_widened:
             self.failed = True
         else:
-            spans.standing[span.start : span.stop] = Standing.JOINT if is_joint else Standing.STUCK
+            spans.state[span.start : span.stop] = SpanState.JOINT if is_joint else SpanState.INDIVISIBLE
         return []
 
     def _is_whole(self, span: Span) -> bool:
@@ -198,28 +200,28 @@ class Narrowing:
             return self._is_map and not len(self._replay(0, 1, header=False))
         return False
 
-    def _halve(self, span: Span, middle: int, halves: Halves, asked: Asked) -> list[Span]:
-        spans, (is_right, twin) = self._spans, halves
-        if twin is not None and self._twins_matter and not (spans.reordered or self._is_whole(span)):
+    def _halve(self, span: Span, middle: int, halves: _Halves, query: SpanQuery) -> list[Span]:
+        spans, (is_right, duplicate_of) = self._spans, halves
+        if duplicate_of is not None and self._duplicates_matter and not (spans.reordered or self._is_whole(span)):
             raise StartAgainError(spans, reordered=True)  # wider halves were in order only by chance
         spans.first[middle : span.stop] = spans.owner[span.rows[is_right]] = middle
-        if twin is not None:
+        if duplicate_of is not None:
             spans.reordered = True
-            if self._twins_matter:
-                new = (twin >= 0) & (spans.twin[span.rows] < 0)
-                spans.twin[span.rows[new]] = span.rows[twin[new]]
-                asked.take_in_twins(span.rows[new], span.rows[twin[new]])
+            if self._duplicates_matter:
+                new = (duplicate_of >= 0) & (spans.duplicate_of[span.rows] < 0)
+                spans.duplicate_of[span.rows[new]] = span.rows[duplicate_of[new]]
+                query.add_duplicates(span.rows[new], span.rows[duplicate_of[new]])
         return [Span(span.start, middle, span.rows[~is_right]), Span(middle, span.stop, span.rows[is_right])]
 
-    def _worth_guessing(self, span: Span, asked: Asked) -> bool:
+    def _worth_guessing(self, span: Span, query: SpanQuery) -> bool:
         """Not for the whole stage: its first halving shows cheaply whether it divides at all, and in order."""
         spans, units = self._spans, self._replay_input.units.data
         return (
             not (spans.reordered or spans.unguessable)
             and _GUESS_FROM_UNITS <= span.stop - span.start < len(units)
             and len(bytes_of(units[span.start : span.stop])) <= _GUESS_UP_TO_BYTES
-            and asked.count_in(span) >= _GUESS_FROM_ASKED
-            and self._guesser.dividers(spans.has_header) is not None
+            and query.count_in(span) >= _GUESS_FROM_ASKED
+            and self._guesser.separators(spans.has_header) is not None
         )
 
     def _guess(self, span: Span, whole: Lines) -> bool:
@@ -231,9 +233,9 @@ class Narrowing:
                 spans.unguessable = True
             return False
         units = np.arange(span.start, span.stop)
-        spans.first[units], spans.standing[units], spans.owner[span.rows] = (
+        spans.first[units], spans.state[units], spans.owner[span.rows] = (
             units,
-            Standing.GUESSED,
+            SpanState.GUESSED,
             units.repeat(counts),
         )
         return True
@@ -242,7 +244,7 @@ class Narrowing:
 _PROBES = 24
 
 
-class Divider(NamedTuple):
+class _Separator(NamedTuple):
     """A unit of the stage's own, so the program is never fed anything that it has not seen before."""
 
     unit: int
@@ -253,27 +255,27 @@ def behind_header(units: Ints, header: bool) -> Ints:
     return np.append(0, units[units > 0]) if header else units
 
 
-class Guesser:
+class _SpanGuesser:
     def __init__(self, replay_input: ReplayInput) -> None:
         self._replay_input, self._lock = replay_input, threading.Lock()
-        self._dividers: dict[bool, tuple[Divider, Divider] | None] = {}
+        self._separators: dict[bool, tuple[_Separator, _Separator] | None] = {}
 
-    def dividers(self, header: bool) -> tuple[Divider, Divider] | None:
+    def separators(self, header: bool) -> tuple[_Separator, _Separator] | None:
         with self._lock:
-            if header not in self._dividers:
-                self._dividers[header] = self._find_dividers(header)
-            return self._dividers[header]
+            if header not in self._separators:
+                self._separators[header] = self._find_separators(header)
+            return self._separators[header]
 
     def counts(self, start: int, stop: int, rows: Lines, header: bool) -> Ints | None:
         """How many of a span's rows each of its units printed, if its rows stay the same with dividers among them."""
-        pair = self.dividers(header)
+        pair = self.separators(header)
         assert pair
         units = np.arange(start, stop)
         # A group that came next to itself would run on into one, so the dividers' own rows are taken as known.
         others = units[(units != pair[0].unit) & (units != pair[1].unit)]
         fed = [np.column_stack([others, np.full_like(others, each.unit)]).ravel() for each in pair]
         first, second = (self._replay_input.replay(behind_header(each, header)) for each in fed)
-        found = between_dividers((first, second), (pair[0].rows, pair[1].rows), len(others))
+        found = _between_separators((first, second), (pair[0].rows, pair[1].rows), len(others))
         if not found:
             return None
         counts, is_other = np.full(len(units), len(pair[0].rows)), np.zeros(len(units), bool)
@@ -285,15 +287,15 @@ class Guesser:
         backward = self._replay_input.replay(behind_header(units[::-1], header))
         return counts if backward.equals(take(rows, ranges(bounds[:-1][::-1], counts[::-1]))) else None
 
-    def _find_dividers(self, header: bool) -> tuple[Divider, Divider] | None:
+    def _find_separators(self, header: bool) -> tuple[_Separator, _Separator] | None:
         """Two small units that print equally many rows, and not the same ones."""
         count = len(self._replay_input.units.data)
         spread = np.unique(np.linspace(0, count - 1, 4 * _PROBES).astype(np.int64))
         by_size = spread[np.argsort(self._replay_input.units.sizes(spread), kind="stable")]
-        by_length: dict[int, Divider] = {}
+        by_length: dict[int, _Separator] = {}
         for unit in by_size[:: -(-len(by_size) // _PROBES)].tolist():
             with suppress(ProgramError, UsageError):
-                probe = Divider(unit, self._replay_input.replay(behind_header(np.array([unit]), header)))
+                probe = _Separator(unit, self._replay_input.replay(behind_header(np.array([unit]), header)))
                 if not (earlier := by_length.setdefault(len(probe.rows), probe)).rows.equals(probe.rows):
                     return earlier, probe
         return None
@@ -304,16 +306,16 @@ def codes_of(values: Binaries) -> Ints:
     return to_numpy(pc.dictionary_encode(values).indices).astype(np.int64)
 
 
-def first_of_each(codes: Ints) -> Ints:
+def _first_of_each(codes: Ints) -> Ints:
     return np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
 
 
-def add_up(whole: Lines, left: Lines, right: Lines, *, by_content: bool) -> Halves | None:
+def _add_up(whole: Lines, left: Lines, right: Lines, *, by_content: bool) -> _Halves | None:
     """How the halves' rows make up the whole, if they do."""
     if len(left) + len(right) != len(whole):
         return None
     if not by_content and whole[: len(left)].equals(left) and whole[len(left) :].equals(right):
-        return Halves(np.arange(len(whole)) >= len(left), None)
+        return _Halves(np.arange(len(whole)) >= len(left), None)
     codes, of_left, of_right = np.split(
         codes_of(pa.concat_arrays([whole, left, right])), [len(whole), len(whole) + len(left)]
     )
@@ -324,10 +326,12 @@ def add_up(whole: Lines, left: Lines, right: Lines, *, by_content: bool) -> Halv
     order, rank = np.argsort(codes, kind="stable"), np.empty_like(codes)
     rank[order] = np.arange(len(codes)) - running_total(counts)[codes[order]]
     in_both = (in_left > 0) & (in_right > 0)
-    return Halves(rank >= in_left[codes], np.where(in_both[codes], first_of_each(codes)[codes], -1))
+    return _Halves(rank >= in_left[codes], np.where(in_both[codes], _first_of_each(codes)[codes], -1))
 
 
-def between_dividers(runs: tuple[Lines, Lines], dividers: tuple[Lines, Lines], units: int) -> tuple[Ints, Lines] | None:
+def _between_separators(
+    runs: tuple[Lines, Lines], separators: tuple[Lines, Lines], units: int
+) -> tuple[Ints, Lines] | None:
     """How many rows each unit printed, and all those rows, from two runs in which a divider followed every unit.
 
     The two dividers print equally many rows, but not the same ones. So the runs differ just where a divider spoke,
@@ -335,11 +339,11 @@ def between_dividers(runs: tuple[Lines, Lines], dividers: tuple[Lines, Lines], u
     """
     if len(runs[0]) != len(runs[1]):
         return None
-    marks, within = (np.flatnonzero(to_numpy(pc.not_equal(*pair))) for pair in (runs, dividers))
-    if len(marks) != units * len(within):
+    differing, within = (np.flatnonzero(to_numpy(pc.not_equal(*pair))) for pair in (runs, separators))
+    if len(differing) != units * len(within):
         return None
-    stops = marks[:: len(within)] - within[0]
-    starts = np.append(0, stops + len(dividers[0]))
+    stops = differing[:: len(within)] - within[0]
+    starts = np.append(0, stops + len(separators[0]))
     counts = stops - starts[:-1]
     if starts[-1] != len(runs[0]) or counts.min() < 0:
         return None

@@ -15,13 +15,13 @@ from airflow_amr.model.errors import DamagedError, InputChangedError, UsageError
 from airflow_amr.model.job import InputFile
 from airflow_amr.model.manifest import SideInput, folder_of_dataset
 from airflow_amr.model.value import ROLES
-from airflow_amr.provenance.answer import Context, File, Hit, JobInfo, Note, Trace, search
-from airflow_amr.provenance.catalog import Catalog, side_file_names
-from airflow_amr.provenance.files import PagedFile, carry, same_records
+from airflow_amr.provenance.answer import Context, File, FileRecords, JobInfo, Note, Trace, search
+from airflow_amr.provenance.catalog import JobCatalog, side_file_names
+from airflow_amr.provenance.files import PagedFile, renumber, same_records
 from airflow_amr.provenance.job_trace import Direction, JobTrace
 from airflow_amr.provenance.published import PublishedJob
-from airflow_amr.provenance.ranges import Ranges, Reach
-from airflow_amr.provenance.replay_scheduler import DisprovedError, Refiner
+from airflow_amr.provenance.ranges import Candidates, Ranges
+from airflow_amr.provenance.replay_scheduler import DisprovedError, ReplayScheduler
 from airflow_amr.runtime.inputs import check_unchanged
 from airflow_amr.storage.filesystems import real_url
 
@@ -29,28 +29,30 @@ Allow = Callable[[JobInfo], bool]
 WITHHELD = Note("withheld", "Part of the answer is withheld: it passes through a job that you may not see.")
 
 
-class Walk:
+class Traversal:
     """One question. Jobs are crossed in order of publication, so that both arms of a diamond arrive before its tip."""
 
-    def __init__(self, catalog: Catalog, refiner: Refiner, allow: Allow, direction: Direction, one_step: bool) -> None:
-        self._catalog, self._refiner, self._allow = catalog, refiner, allow
+    def __init__(
+        self, catalog: JobCatalog, scheduler: ReplayScheduler, allow: Allow, direction: Direction, one_step: bool
+    ) -> None:
+        self._catalog, self._scheduler, self._allow = catalog, scheduler, allow
         self.backward, self._one_step = direction == "backward", one_step
-        self._waiting: dict[PublishedJob, dict[int, list[Reach]]] = defaultdict(lambda: defaultdict(list))
-        self._hits: dict[Hashable, list[Hit]] = defaultdict(list)
-        self._headers: dict[Hashable, list[Hit]] = defaultdict(list)
+        self._waiting: dict[PublishedJob, dict[int, list[Candidates]]] = defaultdict(lambda: defaultdict(list))
+        self._by_file: dict[Hashable, list[FileRecords]] = defaultdict(list)
+        self._headers: dict[Hashable, list[FileRecords]] = defaultdict(list)
         self._reached_by_side_file: set[PublishedJob] = set()
         self.trace = Trace()
 
-    def start(self, file: File, reach: Reach) -> None:
+    def start(self, file: File, candidates: Candidates) -> None:
         if not self.backward:
-            self._into_readers(file, reach, any_version=True)
+            self._into_readers(file, candidates, any_version=True)
         elif file.side == "output":
-            self._waiting[file.job][file.number].append(reach)
+            self._waiting[file.job][file.number].append(candidates)
         else:
-            self._before(file, reach, list_here=False)
+            self._go_back_from(file, candidates, list_here=False)
 
-    def _into_readers(self, file: File, reach: Reach, *, any_version: bool) -> None:
-        if not reach:
+    def _into_readers(self, file: File, candidates: Candidates, *, any_version: bool) -> None:
+        if not candidates:
             return
         read = file.job.inputs[file.number].file if file.side == "input" else None
         dataset = read.dataset if read else file.job.dataset.digest
@@ -58,20 +60,20 @@ class Walk:
         if read and (file.job, file.number) not in readers:
             readers.append((file.job, file.number))
             message = f"The link {file.url} now leads elsewhere, so other jobs that read the same file may be left out."
-            self.cut_short(Note("changed", message))
+            self.mark_incomplete(Note("changed", message))
         for reader, number in readers:
             theirs = reader.inputs[number]
             is_unchanged = read and (theirs.file.size, theirs.file.modified) == (read.size, read.modified)
             if is_unchanged or (dataset and theirs.file.dataset == dataset):
-                self.enter(reader, number, self._carried(reach, file.paged, theirs.paged))
-            elif same_records(reach.possible, file.paged, theirs.paged):
-                self.enter(reader, number, reach)
+                self.enter(reader, number, self._renumbered(candidates, file.paged, theirs.paged))
+            elif same_records(candidates.possible, file.paged, theirs.paged):
+                self.enter(reader, number, candidates)
             else:
                 message = f"Job {reader.name} ({reader.id}) read another version of {file.url}, so it is left out."
-                self.cut_short(Note("changed", message))
+                self.mark_incomplete(Note("changed", message))
 
-    def enter(self, job: PublishedJob, input_number: int, reach: Reach) -> None:
-        self._waiting[job][input_number].append(reach)
+    def enter(self, job: PublishedJob, input_number: int, candidates: Candidates) -> None:
+        self._waiting[job][input_number].append(candidates)
 
     def readers(self, dataset: str, url: str, *, any_version: bool) -> Iterable[tuple[PublishedJob, int]]:
         """The jobs that a forward trace can enter from this file, each with its own number for it.
@@ -105,10 +107,10 @@ class Walk:
                 message = (
                     f"Job {job.id} had a side file named {min(names)} and did not record its path, so it is left out."
                 )
-                self.cut_short(Note("gone", message) if self._allow(JobInfo.of(job)) else WITHHELD)
+                self.mark_incomplete(Note("gone", message) if self._allow(JobInfo.of(job)) else WITHHELD)
             elif not (numbers or as_side_file or dataset):
                 message = f"Job {job.id} read {url} through a link that now leads elsewhere, so it is left out."
-                self.cut_short(Note("changed", message) if self._allow(JobInfo.of(job)) else WITHHELD)
+                self.mark_incomplete(Note("changed", message) if self._allow(JobInfo.of(job)) else WITHHELD)
 
     def _through_side_file(self, job: PublishedJob, url: str) -> None:
         """What a program does with a side file is not recorded, so any row may depend on any of its lines."""
@@ -118,97 +120,101 @@ class Walk:
             message = f"The answer is a superset: any row of {_name(job)} may depend on its side file {url}."
             self.trace.note(Note("inexact", message))
             for number, part in enumerate(job.manifest.parts):
-                self._after(File(job, "output", number), Reach(Ranges.between(0, part.rows)))
+                self._go_forward_from(File(job, "output", number), Candidates(Ranges.between(0, part.rows)))
 
     def finish(self) -> Trace:
         while self._waiting:
             job = (max if self.backward else min)(self._waiting, key=_order)
-            self._cross(job, {number: Reach.union(each) for number, each in self._waiting.pop(job).items()})
-        self.trace.hits, self.trace.headers = _merged(self._hits), _merged(self._headers)
-        if all(hit.reach.exact for hit in self.trace.hits):  # another way made sure of what a wide span could not
+            self._trace_job(job, {number: Candidates.union(each) for number, each in self._waiting.pop(job).items()})
+        self.trace.by_file, self.trace.headers = _merged(self._by_file), _merged(self._headers)
+        if all(
+            each.candidates.exact for each in self.trace.by_file
+        ):  # another way made sure of what a wide span could not
             self.trace.notes[:] = [note for note in self.trace.notes if note.kind != "inexact"]
         return self.trace
 
-    def cut_short(self, note: Note) -> None:
+    def mark_incomplete(self, note: Note) -> None:
         self.trace.complete = False
         self.trace.note(note)
 
-    def _cross(self, job: PublishedJob, asked: dict[int, Reach]) -> None:
+    def _trace_job(self, job: PublishedJob, asked: dict[int, Candidates]) -> None:
         try:
             job_trace, found = self._confirmed_job_trace(job, asked)
         except DamagedError as error:
-            self.cut_short(Note("gone", f"The provenance of {_name(job)} is damaged or gone: {error}."))
+            self.mark_incomplete(Note("gone", f"The provenance of {_name(job)} is damaged or gone: {error}."))
             return
         self._describe(job, job_trace)
-        for number, reach in sorted(found.items()):
+        for number, candidates in sorted(found.items()):
             if self.backward:
-                self._before(File(job, "input", number), reach, list_here=True)
+                self._go_back_from(File(job, "input", number), candidates, list_here=True)
             else:
-                self._after(File(job, "output", number), reach)
+                self._go_forward_from(File(job, "output", number), candidates)
 
-    def _confirmed_job_trace(self, job: PublishedJob, asked: dict[int, Reach]) -> tuple[JobTrace, dict[int, Reach]]:
+    def _confirmed_job_trace(
+        self, job: PublishedJob, asked: dict[int, Candidates]
+    ) -> tuple[JobTrace, dict[int, Candidates]]:
         while True:
-            job_trace = JobTrace(job, self._refiner.spans)
+            job_trace = JobTrace(job, self._scheduler.spans)
             found = job_trace.back(asked) if self.backward else job_trace.forward(asked)
             with suppress(DisprovedError):
-                if why := self._refiner.confirm(job, job_trace, "backward" if self.backward else "forward"):
+                if why := self._scheduler.confirm(job, job_trace, "backward" if self.backward else "forward"):
                     self.trace.unconfirmed.setdefault(why, []).append(job.name)
-                elif job_trace.steps and not (self.backward or self._refiner.tests_to_the_end(job, backward=False)):
+                elif job_trace.uses and not (self.backward or self._scheduler.tests_to_the_end(job, backward=False)):
                     self.trace.tested_nearby = True
                 return job_trace, found
 
-    def _before(self, file: File, reach: Reach, list_here: bool) -> None:
+    def _go_back_from(self, file: File, candidates: Candidates, list_here: bool) -> None:
         read = file.job.inputs[file.number].file
-        maker = self._catalog.maker_of(read) if read.dataset else None
+        producer = self._catalog.producer_of(read) if read.dataset else None
         if not self._catalog.may_show(file, self._allow):
-            self.cut_short(WITHHELD)
+            self.mark_incomplete(WITHHELD)
         elif not read.dataset or (self._one_step and list_here):
-            self._hits[_identity(file)].append(Hit(file, reach))
-        elif maker and maker.audited and (part := maker.part_read_as(read)) is not None:
-            self._waiting[maker][part].append(self._carried(reach, file.paged, maker.parts[part]))
+            self._by_file[_identity(file)].append(FileRecords(file, candidates))
+        elif producer and producer.audited and (part := producer.part_read_as(read)) is not None:
+            self._waiting[producer][part].append(self._renumbered(candidates, file.paged, producer.parts[part]))
         else:
             if list_here:
-                self._hits[_identity(file)].append(Hit(file, reach))
-            self.cut_short(
-                Note("unaudited", f"The trace stops at {maker.output}, which is unaudited and so has no provenance.")
-                if maker and not maker.audited
+                self._by_file[_identity(file)].append(FileRecords(file, candidates))
+            self.mark_incomplete(
+                Note("unaudited", f"The trace stops at {producer.output}, which is unaudited and so has no provenance.")
+                if producer and not producer.audited
                 else Note(
                     "gone", f"The trace stops at {read.url}: the output that was there has gone, with its provenance."
                 )
             )
 
-    def _after(self, file: File, reach: Reach) -> None:
+    def _go_forward_from(self, file: File, candidates: Candidates) -> None:
         if file.job.replaced:
             message = f"The trace passes through what {_name(file.job)} wrote at {file.job.output}, since replaced."
             self.trace.note(Note("replaced", message))
         if self._one_step or not file.job.replaced:
-            self._hits[file.id].append(Hit(file, reach))
+            self._by_file[file.id].append(FileRecords(file, candidates))
         if not self._one_step:  # another version's readers are reached through the job that made that version
-            self._into_readers(file, reach, any_version=False)
+            self._into_readers(file, candidates, any_version=False)
 
     def _is_the_file(self, file: InputFile, dataset: str, url: str) -> bool:
         if file.dataset != dataset:
             return False
-        if maker := self._catalog.maker_of(file) if dataset else None:
-            part = maker.part_read_as(file)
+        if producer := self._catalog.producer_of(file) if dataset else None:
+            part = producer.part_read_as(file)
             named = real_url(url).rpartition("/")[2]
-            return file.url == url or (part is not None and maker.manifest.parts[part].name == named)
+            return file.url == url or (part is not None and producer.manifest.parts[part].name == named)
         return real_url(file.url) == real_url(url)
 
-    def _carried(self, reach: Reach, source: PagedFile, target: PagedFile) -> Reach:
-        carried = carry(reach, source, target)
-        if reach.exact and not carried.exact:
+    def _renumbered(self, candidates: Candidates, source: PagedFile, target: PagedFile) -> Candidates:
+        renumbered = renumber(candidates, source, target)
+        if candidates.exact and not renumbered.exact:
             message = f"The answer is a superset: {source.url} was cut into other records than it was written as."
             self.trace.note(Note("inexact", message))
-        return carried
+        return renumbered
 
     def _may_enter(self, job: PublishedJob) -> bool:
         if not self._allow(JobInfo.of(job)):
-            self.cut_short(WITHHELD)
+            self.mark_incomplete(WITHHELD)
             return False
         if not job.audited:
             message = f"Any line of {job.output} may have been touched: it is unaudited, and so has no provenance."
-            self.cut_short(Note("unaudited", message))
+            self.mark_incomplete(Note("unaudited", message))
         return job.audited
 
     def _lost_reader(self, job_id: str, digest: str, replaced: bool) -> None:
@@ -220,7 +226,7 @@ class Walk:
         gone = Note(
             "gone", f"Job {job_id} read this too, but what it wrote at {job.output} has gone, with its provenance."
         )
-        self.cut_short(gone if self._allow(job) else WITHHELD)
+        self.mark_incomplete(gone if self._allow(job) else WITHHELD)
 
     def _describe(self, job: PublishedJob, job_trace: JobTrace) -> None:
         if (info := JobInfo.of(job)) not in self.trace.jobs:
@@ -230,16 +236,18 @@ class Walk:
                 Context("side file", job.id, name, None, *origins.get(name, ())) for name in job.manifest.side_files
             ]
         for index in sorted(job_trace.headers):
-            number, first = job.places[index]
+            number, first = job.map_starts[index]
             file = File(job, "input", number)
             if self._catalog.may_show(file, self._allow):
-                self._headers[_identity(file)].append(Hit(file, Reach.exactly(Ranges.between(first, first + 1))))
+                self._headers[_identity(file)].append(
+                    FileRecords(file, Candidates.exactly(Ranges.between(first, first + 1)))
+                )
         if job_trace.left_from_header:
             self.trace.note(
                 Note("inexact", f"The answer is a superset: any row of {_name(job)} may depend on its header.")
             )
         for stage in job_trace.wide:
-            why = self._refiner.why_wide[stage]
+            why = self._scheduler.why_wide[stage]
             message = f"The answer is a superset, because of the {ROLES[stage.finding.stage]} of {_name(job)}: {why}."
             self.trace.note(Note("inexact", message))
 
@@ -266,9 +274,11 @@ def _identity(file: File) -> Hashable:
     return real_url(read.url), read.size, read.modified, file.paged.numbering
 
 
-def _merged(hits: dict[Hashable, list[Hit]]) -> list[Hit]:
-    merged = [Hit(same[0].file, Reach.union(hit.reach for hit in same)) for same in hits.values()]
-    return sorted((hit for hit in merged if hit.reach), key=lambda hit: hit.file.url)
+def _merged(by_file: dict[Hashable, list[FileRecords]]) -> list[FileRecords]:
+    merged = [
+        FileRecords(same[0].file, Candidates.union(each.candidates for each in same)) for same in by_file.values()
+    ]
+    return sorted((each for each in merged if each.candidates), key=lambda each: each.file.url)
 
 
 class WithheldError(UsageError):
@@ -282,29 +292,29 @@ def check_traceable(job: PublishedJob) -> None:
 
 
 @dataclass(frozen=True)
-class Question:
+class StartLines:
     lines: list[range]
     offsets: list[range]
     pattern: str | None
 
-    def ask_of_file(self, walk: Walk, file: File) -> None:
+    def start_in_file(self, traversal: Traversal, file: File) -> None:
         """By the job's own numbering, whatever has become of the file since."""
-        walk.start(file, Reach.exactly(self._chosen(walk, file)))
+        traversal.start(file, Candidates.exactly(self._chosen(traversal, file)))
 
-    def ask_at(self, walk: Walk, catalog: Catalog, url: str, allow: Allow) -> None:
+    def start_at_url(self, traversal: Traversal, catalog: JobCatalog, url: str, allow: Allow) -> None:
         """By the file as it is now."""
         held, whole = catalog.holding(url), catalog.at(real_url(url))
         job = held[0] if held else whole
         if job and not allow(JobInfo.of(job)):
             raise WithheldError
-        if job and (job.audited or walk.backward or whole):
+        if job and (job.audited or traversal.backward or whole):
             check_traceable(job)
             if whole and (self.lines or self.offsets):
                 raise UsageError(f"{url} is a folder. Name one of its parts, as in {url}/part-00000:1.")
             for part in [held[1]] if held else range(len(job.parts)):
-                self._ask_of_part(walk, File(job, "output", part))
-        elif not walk.backward:
-            self._ask_of_readers(walk, url, job.dataset.digest if job else "")
+                self._start_in_part(traversal, File(job, "output", part))
+        elif not traversal.backward:
+            self._start_in_readers(traversal, url, job.dataset.digest if job else "")
         elif catalog.storage.exists(url):
             raise UsageError(
                 f"{url} is not a part of a published output, so it has no provenance. "
@@ -313,37 +323,37 @@ class Question:
         else:
             raise UsageError(f"{url} does not exist. Check the path. Lines are given as FILE:3,7-9, or by --match.")
 
-    def _ask_of_part(self, walk: Walk, part: File) -> None:
-        numbers = self._chosen(walk, part)
+    def _start_in_part(self, traversal: Traversal, part: File) -> None:
+        numbers = self._chosen(traversal, part)
         if not _as_it_was(part, numbers):
             raise UsageError(_changed(part))
-        walk.start(part, Reach.exactly(numbers))
+        traversal.start(part, Candidates.exactly(numbers))
 
-    def _ask_of_readers(self, walk: Walk, url: str, dataset: str) -> None:
-        readers = [File(job, "input", number) for job, number in walk.readers(dataset, url, any_version=True)]
-        if not (readers or walk.trace.notes):
+    def _start_in_readers(self, traversal: Traversal, url: str, dataset: str) -> None:
+        readers = [File(job, "input", number) for job, number in traversal.readers(dataset, url, any_version=True)]
+        if not (readers or traversal.trace.notes):
             raise UsageError(
                 f"No published job of this slice has read {url}. Check the path, and that AMR_HOME is the job's."
             )
         for file in readers:
             try:
                 check_unchanged(file.job.storage, file.job.inputs[file.number].file)
-                numbers = self._chosen(walk, file)
+                numbers = self._chosen(traversal, file)
             except InputChangedError:
-                numbers = self._chosen_if_still_there(walk, file)
-            walk.enter(file.job, file.number, Reach.exactly(numbers))
+                numbers = self._chosen_if_still_there(traversal, file)
+            traversal.enter(file.job, file.number, Candidates.exactly(numbers))
 
-    def _chosen_if_still_there(self, walk: Walk, file: File) -> Ranges:
+    def _chosen_if_still_there(self, traversal: Traversal, file: File) -> Ranges:
         try:
-            if _as_it_was(file, numbers := self._chosen(walk, file)):
+            if _as_it_was(file, numbers := self._chosen(traversal, file)):
                 return numbers
         except UsageError:
             pass
         advice = f" To trace its lines as that job numbered them, add --job {file.job.id}."
-        walk.cut_short(Note("changed", _changed(file) + advice))
+        traversal.mark_incomplete(Note("changed", _changed(file) + advice))
         return Ranges.between(0, 0)
 
-    def _chosen(self, walk: Walk, file: File) -> Ranges:
+    def _chosen(self, traversal: Traversal, file: File) -> Ranges:
         if not (self.lines or self.offsets or self.pattern is not None):
             raise UsageError(f"Say which lines of {file.url} to trace: FILE:LINE, FILE@OFFSET, or a pattern (--match).")
         for lines in self.lines:
@@ -361,9 +371,9 @@ class Question:
             found, _ = search(
                 file, self.pattern, regex=True, ignore_case=False, from_line=1, limit=math.inf, max_bytes=math.inf
             )
-            chosen.append(found.hits[0].reach.possible)
+            chosen.append(found.by_file[0].candidates.possible)
             for note in found.notes:
-                walk.cut_short(note)
+                traversal.mark_incomplete(note)
         return Ranges.union(chosen)
 
 

@@ -29,8 +29,8 @@ from airflow_amr.model.receipt import Result, segments_in
 from airflow_amr.model.value import Blob, digest_of
 from airflow_amr.model.verdict import Policy
 from airflow_amr.model.wording import name_from_path
-from airflow_amr.provenance.column_file import pack
-from airflow_amr.provenance.index import Pages
+from airflow_amr.provenance.column_file import encode_columns
+from airflow_amr.provenance.index import PageIndex
 from airflow_amr.replay.replayer import part_rows
 from airflow_amr.slice import Slice, cores
 from airflow_amr.storage import filesystems
@@ -143,7 +143,7 @@ class Staging:
         (segment,) = Result(folder, attempt.receipt.stages[-1]).segments()
         if recipe.lazy_output and not segment.blob.size:
             return None
-        writer, pages, rows = output_format(recipe.output_format), Pages(), 0
+        writer, pages, rows = output_format(recipe.output_format), PageIndex(), 0
         name = f"part-{task_index(attempt.task):05d}{writer.suffix}"
         with self._storage.open_write(f"{self._folder}/{name}") as stream:
             # A part that is stored as it was printed has the digest against which it is being checked.
@@ -157,7 +157,7 @@ class Staging:
             except MalformedError as error:
                 raise DamagedError(str(error), segment.url) from error
         filesystem, path = self._storage.locate(f"{self._folder}/{name}")
-        index = b"".join(pack(pages.columns()))
+        index = b"".join(encode_columns(pages.columns()))
         stamp = filesystems.stamp(filesystem.info(path))
         blob = hashing.blob if hashing else segment.blob
         return Part(name, attempt.task, blob, rows, stamp, blob_of([index]) if self._policy else None), index

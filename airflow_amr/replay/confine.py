@@ -22,7 +22,7 @@ from airflow_amr.runtime.program.process import (
 )
 
 
-class Kind(NamedTuple):
+class Mechanisms(NamedTuple):
     landlock: bool
     """Landlock refuses writes. Without it, read-only mounts do."""
     namespaces: bool
@@ -32,8 +32,8 @@ class Kind(NamedTuple):
         return (restrictions.__name__, *self, str(folder.resolve()), str(files.resolve()))
 
 
-_LANDLOCK, _NAMESPACES = Kind(landlock=True, namespaces=False), Kind(landlock=False, namespaces=True)
-_BOTH = Kind(landlock=True, namespaces=True)
+_LANDLOCK, _NAMESPACES = Mechanisms(landlock=True, namespaces=False), Mechanisms(landlock=False, namespaces=True)
+_BOTH = Mechanisms(landlock=True, namespaces=True)
 _IS_SUPPORTED = sys.platform == "linux" and platform.machine() in restrictions.SOCKET_CALLS
 _REFUSALS = (
     *map(os.strerror, (errno.EACCES, errno.EPERM, errno.EROFS, errno.EXDEV)),
@@ -59,7 +59,7 @@ def why_not() -> str:
     )
 
 
-def kind() -> Kind:
+def kind() -> Mechanisms:
     """Raises UsageError where there is none."""
     if _IS_SUPPORTED and (best := _best()):
         return best
@@ -68,7 +68,7 @@ def kind() -> Kind:
     )
 
 
-def tells_of_refusal(stderr: str) -> bool:
+def mentions_confinement_error(stderr: str) -> bool:
     """Whether a failed program quotes an error that confinement causes.
 
     Only an unconfined run could prove the cause, and on a sample that could overwrite a real result. Nor would it do to
@@ -77,12 +77,12 @@ def tells_of_refusal(stderr: str) -> bool:
     return any(words in stderr for words in _REFUSALS)
 
 
-def _best() -> Kind | None:
+def _best() -> Mechanisms | None:
     return next((each for each in (_BOTH, _LANDLOCK, _NAMESPACES) if not _failure(each)), None)
 
 
 @cache
-def _failure(tried: Kind) -> str:
+def _failure(tried: Mechanisms) -> str:
     """What goes wrong when a program that is confined in this way writes in its folder and beside it."""
     with tempfile.TemporaryDirectory() as name:
         folder, files = Path(name, "folder"), Path(name, "files")

@@ -117,11 +117,11 @@ def trace(
         whole_file = tracer.lines(start)
         origin, found = list(whole_file.records(line - 1, 1)), list(answer.records(skip, LINES_ON_A_PAGE))
         headers = [each.record for each in answer.context if each.record]
-    files = [hit.file for hit in (*whole_file.hits, *answer.hits, *answer.headers)]
+    files = [each.file for each in (*whole_file.by_file, *answer.by_file, *answer.headers)]
     with job.amr.ledger.reading() as db:
         (traced,) = listings(db, files, origin, _WHOLE_RECORD_BYTES)
         listed, header_listings = listings(db, files, found), listings(db, files, headers[:LINES_ON_A_PAGE])
-    superset = not all(hit.reach.exact for hit in answer.hits)
+    superset = not all(each.candidates.exact for each in answer.by_file)
     command = ["amr", "trace", f"{traced.url}:{line}", "--job", job_id]
     command += ["--forward"] * forward + ["--one-step"] * one_step
     return viewer.show(

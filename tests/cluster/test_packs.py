@@ -4,7 +4,7 @@ import pytest
 import requests
 
 from airflow_amr.engines import Wave
-from airflow_amr.engines.hadoop.pack import own_label, ship, unused_packs
+from airflow_amr.engines.hadoop.pack import own_pack_info, ship, unused_packs
 from airflow_amr.model.job import Order
 from airflow_amr.storage import filesystems
 from tests.engines.hadoop.support import JOB
@@ -22,7 +22,7 @@ def age(url, days):
 
 def test_a_pack_is_unused_once_no_wave_has_had_it_for_the_retention_period_and_a_week(bench, data):
     folder = f"{data}/cluster"
-    current = f"pack-{own_label().digest}"
+    current = f"pack-{own_pack_info().digest}"
     for name, days in {current: 40, "pack-0a": 40, "pack-0a.1f": 40, "pack-0b": 8, "pack-0c": 6, "notes": 40}.items():
         with STORAGE.open_write(f"{folder}/{name}/pack.tar"):
             pass

@@ -1,5 +1,5 @@
 from airflow_amr.ledger import datasets
-from airflow_amr.provenance.column_file import PackedFile, pack
+from airflow_amr.provenance.column_file import ColumnFile, encode_columns
 from airflow_amr.storage.filesystems import LOCAL
 
 AWK_MAPPER = '{ for (i = 1; i <= NF; i++) print $i "\\t1" }'
@@ -32,6 +32,6 @@ def kinds(answer):
 
 
 def packed(tmp_path, **named):
-    data = b"".join(pack(named))
+    data = b"".join(encode_columns(named))
     (tmp_path / "packed").write_bytes(data)
-    return PackedFile(LOCAL, str(tmp_path / "packed"), len(data)).columns
+    return ColumnFile(LOCAL, str(tmp_path / "packed"), len(data)).columns

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.provenance.column_file import PackedFile, pack
+from airflow_amr.provenance.column_file import ColumnFile, encode_columns
 from airflow_amr.storage.filesystems import LOCAL
 from tests.provenance.support import packed
 
@@ -13,7 +13,7 @@ def test_any_integers_survive_packing(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    data = b"".join(pack({}))[:-1] + b"\3"
+    data = b"".join(encode_columns({}))[:-1] + b"\3"
     (tmp_path / "packed").write_bytes(data)
     with pytest.raises(UsageError, match="newer provenance format"):
-        PackedFile(LOCAL, str(tmp_path / "packed"), len(data))
+        ColumnFile(LOCAL, str(tmp_path / "packed"), len(data))

@@ -7,12 +7,10 @@ import pytest
 
 from airflow_amr.model.errors import DamagedError
 from airflow_amr.model.verdict import Policy
-from airflow_amr.provenance import confirmation as small_job
-from airflow_amr.provenance import index as indexes
-from airflow_amr.provenance import replay_scheduler as refiner
-from airflow_amr.provenance.column_file import pack
+from airflow_amr.provenance import confirmation, index, replay_scheduler
+from airflow_amr.provenance.column_file import encode_columns
 from airflow_amr.provenance.index import open_index
-from airflow_amr.provenance.replay_input import Programs
+from airflow_amr.provenance.replay_input import JobReplayer
 from airflow_amr.storage.blobs import blob_of
 from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.tracing import Tracer
@@ -93,7 +91,7 @@ def test_the_only_group_of_a_partition(bench, tracer, text):
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    monkeypatch.setattr(refiner, "_SMALL_JOB_BYTES", 0)
+    monkeypatch.setattr(replay_scheduler, "_SMALL_JOB_BYTES", 0)
 
 
 @pytest.mark.parametrize("is_large", [False, True])
@@ -139,7 +137,7 @@ def test_an_answer_is_as_recorded_until_it_is_confirmed_and_that_is_saved(bench,
 def test_a_pure_job_is_confirmed_without_replaying_a_whole_task(as_if_large, bench, tracer, monkeypatch, extra):
     bench.word_count("".join(f"the {line}\n" for line in prose(3000, vocabulary=500).splitlines()))
     bench.run(f"{WORD_COUNT} {extra}")
-    monkeypatch.setattr(Programs, "input", None)
+    monkeypatch.setattr(JobReplayer, "input", None)
     for answer in (tracer.trace("out", pattern=r"^w1.\t"), tracer.trace("in.txt", [7, 2000], forward=True)):
         assert answer.exact and answer.count > 1
 
@@ -147,7 +145,7 @@ def test_a_pure_job_is_confirmed_without_replaying_a_whole_task(as_if_large, ben
 def test_a_large_answer_is_left_as_recorded_unless_it_is_to_be_complete(bench, tracer, monkeypatch):
     bench.word_count("the end\n" * 50)
     bench.run(WORD_COUNT)
-    monkeypatch.setattr(small_job, "MOST_RECORDS", 10)
+    monkeypatch.setattr(confirmation, "_MOST_RECORDS", 10)
     assert "--complete" in tracer.trace("out", pattern="^the").assumptions[1]
     assert "50 records in 1 file, exact." in bench.cli("trace", "out", "--match", "^the", "--complete").stderr
     assert tracer.trace("out", pattern="^the").exact
@@ -173,8 +171,11 @@ def test_a_worker_that_renumbers_its_rows_plants_no_trace(bench, tracer):
 
 
 def test_any_flipped_bit_of_a_large_provenance_file_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(indexes, "_READ_WHOLE_BYTES", 0)
-    data, draw = b"".join(pack({"source": [np.random.default_rng(0).integers(0, 1000, 200_000)]})), random.Random(0)
+    monkeypatch.setattr(index, "_READ_WHOLE_BYTES", 0)
+    data, draw = (
+        b"".join(encode_columns({"source": [np.random.default_rng(0).integers(0, 1000, 200_000)]})),
+        random.Random(0),
+    )
     blob = blob_of([data])
     for place in (*range(len(data) - 300, len(data)), *draw.sample(range(len(data)), 100)):
         changed = bytearray(data)

@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from airflow_amr.ledger import datasets
-from airflow_amr.provenance.column_file import PackedFile
+from airflow_amr.provenance.column_file import ColumnFile
 from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.tracing import Tracer
 from tests import bench as bench_module
@@ -164,6 +164,6 @@ def test_the_small_sizes_reach_the_auditors(small_blocks, bench):
     bench.run("-input in.txt -output out -mapper 'python3 mapper.py' -files mapper.py -D mapreduce.job.maps=1")
     indexes = [path for path in (bench.folder / "out/_amr").iterdir() if "." not in path.name]
     (mapper,) = [
-        c for c in (PackedFile(LOCAL, str(path), path.stat().st_size).columns for path in indexes) if "source" in c
+        c for c in (ColumnFile(LOCAL, str(path), path.stat().st_size).columns for path in indexes) if "source" in c
     ]
     assert len(mapper["source"].firsts()) > 10 and len(mapper["page_id"]) > 10

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from airflow_amr.model.verdict import Policy, replay_modes
-from airflow_amr.provenance import span_refinement as narrowing
+from airflow_amr.provenance import span_refinement
 from airflow_amr.provenance.replay_input import ReplayInput
-from airflow_amr.provenance.replay_scheduler import Refiner
+from airflow_amr.provenance.replay_scheduler import ReplayScheduler
 from airflow_amr.slice import Settings
 from airflow_amr.tracing import Tracer, trace
 from tests.bench import prose
@@ -124,8 +124,8 @@ def test_guesses_that_there_is_no_time_to_confirm_are_inexact(bench, tracer, mon
     awk_job(bench, text)
     bench.run(ONE_MAP)
     with monkeypatch.context() as hurried:
-        hurried.setattr(narrowing, "_CONFIRM_AT_ONCE", 10)
-        hurried.setattr(Refiner, "_end_of_share", lambda *_: 0)
+        hurried.setattr(span_refinement, "_CONFIRM_AT_ONCE", 10)
+        hurried.setattr(ReplayScheduler, "_end_of_share", lambda *_: 0)
         answer = tracer.trace("out", pattern="^hot\t")
     assert numbers(answer) == lines_holding(text, "hot") and sum(record.exact for record in answer) == 10
     assert "50 records that seem to belong" in why(answer)

@@ -1,4 +1,4 @@
-"""The refiner against programs that are functions in this process, so that many can be tried."""
+"""Span refinement against programs that are functions in this process, so that many can be tried."""
 
 import random
 from types import SimpleNamespace as Namespace
@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from airflow_amr.model.verdict import Policy, StageFinding
-from airflow_amr.provenance.published import Saved
-from airflow_amr.provenance.ranges import Ranges, Reach
-from airflow_amr.provenance.refined_spans import Standing
+from airflow_amr.provenance.ranges import Candidates, Ranges
+from airflow_amr.provenance.refined_spans import SavedRefinements, SpanState
 from airflow_amr.provenance.replay_input import Units
-from airflow_amr.provenance.replay_scheduler import Refiner
+from airflow_amr.provenance.replay_scheduler import ReplayScheduler
 from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.support.byte_strings import split_at_lf
 
@@ -46,7 +45,7 @@ def as_lines(texts):
 
 
 class Case:
-    """Stands in for both a stage and its replay_input."""
+    """Stands in for both a stage and its ReplayInput."""
 
     def __init__(self, program, seed, folder):
         self.program, self.draw = program, random.Random(seed)
@@ -55,7 +54,7 @@ class Case:
         self.lines = [" ".join(self.draw.choices(vocabulary, k=self.draw.randrange(4))) for _ in range(count)]
         self.printed = program(self.lines)
         self.finding, self.rows = StageFinding("map", "passed", "whole", count, count), len(self.printed)
-        saved = Saved(LOCAL, str(folder / f"{seed}"))
+        saved = SavedRefinements(LOCAL, str(folder / f"{seed}"))
         self.job = Namespace(manifest=Namespace(policy=Policy()), name="job", tasks={}, saved=saved)
         self.attempt, self.name = Namespace(task="m-00000"), "m-00000.map"
 
@@ -70,19 +69,19 @@ class Case:
         """Some rows or units, and the possible and the sure answers for them."""
         size = self.rows if direction == "backward" else len(self.lines)
         asked = sorted(self.draw.sample(range(size), min(size, self.draw.choice([1, 3, 20]))))
-        reach = Reach.exactly(Ranges.of(np.array(asked, np.int64)))
-        with Refiner(3600, False, lambda _: True, None) as refiner:
-            refiner._is_own = lambda _: True
-            refiner._programs = lambda _: Namespace(job=Namespace(shuffles=lambda _: False))
-            self.spans = spans = refiner.spans(self, direction, reach)
-        found = spans.back(reach) if direction == "backward" else spans.forward(reach)
+        candidates = Candidates.exactly(Ranges.of(np.array(asked, np.int64)))
+        with ReplayScheduler(3600, False, lambda _: True, None) as scheduler:
+            scheduler._is_own = lambda _: True
+            scheduler._job_replayer = lambda _: Namespace(job=Namespace(shuffles=lambda _: False))
+            self.spans = spans = scheduler.spans(self, direction, candidates)
+        found = spans.back(candidates) if direction == "backward" else spans.forward(candidates)
         self.ahead, self.reordered = self.lines[: spans.has_header], spans.reordered
         return asked, set(found.possible.numbers().tolist()), set(found.sure.numbers().tolist())
 
     def alone(self, unit):
         """With the others of its span, if they were found to act as one."""
         joint = np.flatnonzero(self.spans.first == self.spans.first[unit])
-        lines = [self.lines[each] for each in (joint if self.spans.standing[unit] == Standing.JOINT else [unit])]
+        lines = [self.lines[each] for each in (joint if self.spans.state[unit] == SpanState.JOINT else [unit])]
         return self.program(lines) + self.program([*self.ahead, *lines])
 
 

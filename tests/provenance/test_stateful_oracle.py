@@ -14,7 +14,7 @@ from zlib import crc32
 import pytest
 
 from airflow_amr.model.verdict import Policy
-from airflow_amr.provenance import replay_scheduler as refiner
+from airflow_amr.provenance import replay_scheduler
 
 
 def rows(lines, keys):
@@ -109,7 +109,7 @@ def run_job(bench, draw, inputs, output):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("ORACLE_SEEDS", "12"))))
 def test_an_answer_holds_the_truth_and_is_exact_only_if_it_is_the_truth(bench, tracer, monkeypatch, seed):
     if seed % 2:
-        monkeypatch.setattr(refiner, "_SMALL_JOB_BYTES", 0)
+        monkeypatch.setattr(replay_scheduler, "_SMALL_JOB_BYTES", 0)
     draw = random.Random(seed)
     inputs = [
         str(bench.write(f"in{file}", "".join(f"{draw.randrange(10 ** draw.randint(6, 8))}\n" for _ in range(count))))

@@ -78,7 +78,7 @@ def _weight(order: Order) -> int:
     return order.input_bytes + _START_COST_BYTES
 
 
-def barring_mark(work: str, wave_id: str, worker: str) -> str:
+def exclusion_marker(work: str, wave_id: str, worker: str) -> str:
     """While this exists, the worker turns down the wave's orders. It is for a worker barred after the wave began."""
     return f"{work}/barred-{wave_id}-{digest_of(worker.encode())}"
 

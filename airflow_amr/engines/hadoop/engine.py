@@ -21,10 +21,10 @@ from airflow_amr.engines.hadoop.client import (
 )
 from airflow_amr.engines.hadoop.containers import (
     Batch,
-    barring_mark,
     count_containers,
     count_standby_containers,
     encrypt_credentials,
+    exclusion_marker,
     share_out,
 )
 from airflow_amr.engines.hadoop.follower import Follower, no_host_left, why_stuck
@@ -220,7 +220,7 @@ class HadoopEngine(Engine):
 
     def keep_off(self, wave: Wave, workers: frozenset[str]) -> None:
         for worker in workers:
-            self._storage.make_folder(barring_mark(wave.orders[0].job.work, self._started(wave).id, worker))
+            self._storage.make_folder(exclusion_marker(wave.orders[0].job.work, self._started(wave).id, worker))
 
     def kill(self, job_id: str) -> None:
         for application in self._yarn.applications(job_tag(job_id)):

@@ -221,7 +221,9 @@ def why_stuck(
     if not application.is_waiting_for_room:
         return None
     needed_mb = container_mb(wave, chosen, site, eligible)
-    if any(node.free_mb >= needed_mb for node in usable) or not must_yield(application, usable, yarn.running_jobs()):
+    if any(node.free_mb >= needed_mb for node in usable) or not should_give_way(
+        application, usable, yarn.running_jobs()
+    ):
         return None
     hosts = ", ".join(sorted(node.host for node in usable))
     return f"No host has room for a container of {needed_mb} MB: masters that wait for room have filled {hosts}."
@@ -243,7 +245,7 @@ def _why_not_placed(
     return None
 
 
-def must_yield(application: Application, nodes: Sequence[Node], running: Sequence[Application]) -> bool:
+def should_give_way(application: Application, nodes: Sequence[Node], running: Sequence[Application]) -> bool:
     """Whether the nodes hold nothing but idle masters, and this is the youngest wave among them."""
     hosts = {node.host for node in nodes}
     idle = [

@@ -16,7 +16,7 @@ from airflow_amr.engines.hadoop.containers import (
     BATCHES_FILE,
     Batch,
     Outcome,
-    barring_mark,
+    exclusion_marker,
     obtain_credentials,
     write_report,
 )
@@ -94,7 +94,7 @@ def main() -> None:
     for place, order in enumerate(orders, start=1):
         heartbeat.say(f"running {order.attempt} ({place} of {len(orders)}) on {worker}")
         try:
-            if storage.exists(barring_mark(order.job.work, batch.wave, worker)):
+            if storage.exists(exclusion_marker(order.job.work, batch.wave, worker)):
                 outcomes.append(Outcome(reason=f"{worker} was taken off the job before the task began."))
                 continue
             # In a shared work folder, the group's bits cap what the ACL gives the publisher, who must delete this.

@@ -31,7 +31,7 @@ from packaging.utils import canonicalize_name
 import airflow_amr
 from airflow_amr.engines import Wave
 from airflow_amr.engines.hadoop.containers import BATCHES_FILE, Batch
-from airflow_amr.engines.hadoop.standby import waking_keys
+from airflow_amr.engines.hadoop.standby import key_for_each_reducer
 from airflow_amr.model.cluster import ClusterSettings
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.value import Value, value_digest
@@ -53,7 +53,7 @@ _OWN_FILES = (
 )
 _UNUSED_FOLDERS = {"..", "__pycache__", "tests", "include", "f2py", "distutils", "_pyinstaller", "licenses"}
 _UNUSED_SUFFIXES = {".pyi", ".pyx", ".pxd", ".pxi", ".h", ".cc", ".a"}
-_LABEL_FILE = "amr-pack.json"
+_INFO_FILE = "amr-pack.json"
 _MAIN = """\
 import sys
 
@@ -67,7 +67,7 @@ main()
 """
 
 
-class Label(Value):
+class PackInfo(Value):
     """The first file of a pack."""
 
     version: int
@@ -85,38 +85,38 @@ class Label(Value):
 
 
 @cache
-def own_label(include: tuple[str, ...] = ()) -> Label:
-    """The label of the pack that this process would build, without building it."""
+def own_pack_info(include: tuple[str, ...] = ()) -> PackInfo:
+    """The description of the pack that this process would build, without building it."""
     runtime = value_digest({name: path.read_bytes() for name, path in _own_files()})
     libraries = {
         name: value_digest(library.read_text("RECORD") or library.version)
         for name, library in sorted(_with_requirements([*_LIBRARIES.split(), *include]).items())
     }
     python = f"python{sys.version_info.major}.{sys.version_info.minor}"
-    return Label(1, python, f"{sys.platform}-{platform.machine()}", runtime, libraries)
+    return PackInfo(1, python, f"{sys.platform}-{platform.machine()}", runtime, libraries)
 
 
-def read_label(path: Path) -> Label:
-    """The label of a pack that was built elsewhere, if it fits this installation."""
+def read_pack_info(path: Path) -> PackInfo:
+    """The description of a pack that was built elsewhere, if it fits this installation."""
     try:
         with tarfile.open(path, "r:") as archive:
-            label = msgspec.json.decode((archive.extractfile(_LABEL_FILE) or io.BytesIO()).read(), type=Label)
+            info = msgspec.json.decode((archive.extractfile(_INFO_FILE) or io.BytesIO()).read(), type=PackInfo)
     except (OSError, KeyError, tarfile.TarError, msgspec.DecodeError) as error:
         raise UsageError(f"{path} is not an archive that `amr pack` built: {error}") from error
-    if label.runtime != own_label().runtime:
+    if info.runtime != own_pack_info().runtime:
         raise UsageError(f"{path} holds another version of airflow-amr than this one. Run `amr pack` again.")
-    return label
+    return info
 
 
-def write_pack(target: IO[bytes], include: tuple[str, ...] = ()) -> Label:
+def write_pack(target: IO[bytes], include: tuple[str, ...] = ()) -> PackInfo:
     """Write a tar file, uncompressed since a cluster copies faster than it inflates. `include` names more libraries."""
-    label = own_label(include)
-    files = _library_files(label.libraries) | dict(_own_files())
+    info = own_pack_info(include)
+    files = _library_files(info.libraries) | dict(_own_files())
     # A NodeManager without Hadoop's native library starts a `chmod` for each file, so the fewer the better.
-    sourceless = {name for name in _library_files(own_label().libraries) if name.endswith(".py")}
+    sourceless = {name for name in _library_files(own_pack_info().libraries) if name.endswith(".py")}
     with tarfile.open(fileobj=target, mode="w|", bufsize=1 << 20) as archive:
-        _add(archive, _LABEL_FILE, msgspec.json.encode(label))
-        _add(archive, "__main__.py", _MAIN.format(python=label.python).encode())
+        _add(archive, _INFO_FILE, msgspec.json.encode(info))
+        _add(archive, "__main__.py", _MAIN.format(python=info.python).encode())
         for name, path in sorted(files.items()):
             if name in sourceless:
                 _add(archive, f"{name}c", _compile(name, path))
@@ -124,7 +124,7 @@ def write_pack(target: IO[bytes], include: tuple[str, ...] = ()) -> Label:
             _add(archive, name, path.read_bytes())
             if name.endswith(".py"):
                 _add(archive, util.cache_from_source(name, optimization=""), _compile(name, path))
-    return label
+    return info
 
 
 def _own_files() -> Iterator[tuple[str, Path]]:
@@ -192,11 +192,11 @@ def ship(
     folder: Path,
 ) -> list[str]:
     """Put the files in place, the local ones in `folder`, and return the streaming arguments that name them."""
-    label = read_label(Path(settings.pack)) if settings.pack else own_label()
+    info = read_pack_info(Path(settings.pack)) if settings.pack else own_pack_info()
     if settings.user:
         storage.let_through(root, settings.user)
     archive = _cached(
-        storage, f"{root}/cluster/pack-{label.digest}", "pack.tar", lambda file: _write_pack(settings, file)
+        storage, f"{root}/cluster/pack-{info.digest}", "pack.tar", lambda file: _write_pack(settings, file)
     )
     _note_use(storage, archive)
     lines = _cached(
@@ -206,10 +206,10 @@ def ship(
         for kind, of_kind in (("m", batches), ("r", standby)):
             for number, batch in enumerate(of_kind):
                 file.writestr(f"{kind}{number}", msgspec.json.encode(batch))
-    (folder / "keys").write_text("".join(f"{key}\n" for key in waking_keys(len(standby))))
+    (folder / "keys").write_text("".join(f"{key}\n" for key in key_for_each_reducer(len(standby))))
     (folder / "barred").write_text("".join(f"{host}\n" for host in sorted(wave.avoid)))
     shutil.copy(Path(__file__).with_name("node.sh"), folder)
-    program = f'/bin/sh node.sh "{settings.python or label.python}"'
+    program = f'/bin/sh node.sh "{settings.python or info.python}"'
     return [
         *("-files", f"{BATCHES_FILE},barred,keys,node.sh"),
         *("-archives", f"{archive}#pack"),

@@ -71,7 +71,7 @@ def await_segments(storage: Storage, orders: Sequence[Order], containers: int) -
     return [msgspec.structs.replace(order, segments=each) for order, each in zip(orders, given, strict=True)]
 
 
-def waking_keys(containers: int) -> list[str]:
+def key_for_each_reducer(containers: int) -> list[str]:
     """A key for each of Hadoop's reduce tasks, since streaming passes on no status from one that had no input.
 
     Hadoop hashes a key as the digits of a number in base 31, so these have consecutive hashes.

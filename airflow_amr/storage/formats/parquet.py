@@ -15,7 +15,7 @@ from airflow_amr.model.job import InputFile, Split
 from airflow_amr.model.recipe import Format
 from airflow_amr.storage.filesystems import Storage
 from airflow_amr.storage.formats import BATCH_BYTES, InputFormat, OutputFormat, Records
-from airflow_amr.storage.formats.typed_rows import MisfitError, as_lines, as_rows, typed_rows
+from airflow_amr.storage.formats.typed_rows import SchemaMismatchError, as_lines, as_rows, typed_rows
 from airflow_amr.support.byte_strings import MAX_LINE_BYTES, Ints, Lines, running_total, take, to_numpy
 from airflow_amr.support.columns import runs_of
 
@@ -133,7 +133,7 @@ class ParquetOutput(OutputFormat):
     def _rows(self, lines: Lines, before: int) -> pa.RecordBatch:
         try:
             return as_rows(lines, self.schema) if self.schema else typed_rows(_cut_at_tab(lines), _PAIR)
-        except MisfitError as error:
+        except SchemaMismatchError as error:
             raise UsageError(
                 f"Line {before + error.row + 1:,} of a part of the output {error}, so it cannot be stored as Parquet. "
                 "Correct amr.output.schema, or what the last program prints."

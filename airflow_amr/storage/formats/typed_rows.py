@@ -13,10 +13,10 @@ from airflow_amr.support.byte_strings import Binaries, Lines, bytes_of, join, sc
 from airflow_amr.support.escapes import NULL, STEPS
 
 _PICTURE_PREFIX = NULL.encode()[:2]
-_MISFITS = (pa.ArrowException, ValueError, TypeError, KeyError, OverflowError)
+_CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, KeyError, OverflowError)
 
 
-class MisfitError(Exception):
+class SchemaMismatchError(Exception):
     """A line that is no row of the schema. The message says why without quoting it."""
 
     def __init__(self, row: int, problem: str) -> None:
@@ -29,7 +29,7 @@ def as_lines(rows: pa.RecordBatch) -> Lines:
     for name, column in zip(rows.schema.names, rows.columns, strict=True):
         try:
             fields.append(pc.coalesce(escape_all(as_text(column)), scalar(NULL.encode())))
-        except _MISFITS:
+        except _CONVERSION_ERRORS:
             raise UsageError(
                 f"The column {name}, of type {column.type}, cannot be written as text. "
                 "Choose the other columns with -D amr.input.columns=NAME,NAME."
@@ -43,7 +43,7 @@ def as_rows(lines: Lines, schema: pa.Schema) -> pa.RecordBatch:
     # A line that was printed with no tab has gained one at its end.
     spare = (counts == 2) & to_numpy(pc.ends_with(lines, b"\t\n")) if width == 1 else False
     if len(wrong := np.flatnonzero(counts - spare != width)):
-        raise MisfitError(int(wrong[0]), f"has {counts[wrong[0]]} tab-separated fields for {width} columns")
+        raise SchemaMismatchError(int(wrong[0]), f"has {counts[wrong[0]]} tab-separated fields for {width} columns")
     starts = to_numpy(fields.offsets)[:-1]
     return typed_rows([take(fields.values, starts + index) for index in range(width)], schema)
 
@@ -56,16 +56,16 @@ def _typed_column(texts: Binaries, field: pa.Field) -> pa.Array:
     def fails(last: int) -> bool:
         try:
             _from_text(texts[: last + 1], field.type)
-        except _MISFITS:
+        except _CONVERSION_ERRORS:
             return True
         return False
 
     try:
         return _from_text(texts, field.type)
-    except _MISFITS:
+    except _CONVERSION_ERRORS:
         row = bisect_left(range(len(texts)), True, key=fails)
         advice = " (a string must be UTF-8; the type binary takes any bytes)" if is_text(field.type) else ""
-        raise MisfitError(row, f"has no {field.type} for the column {field.name}{advice}") from None
+        raise SchemaMismatchError(row, f"has no {field.type} for the column {field.name}{advice}") from None
 
 
 def escape_all(texts: Binaries, keep: str = "") -> Binaries:

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from airflow_amr.cli.main import pack
-from airflow_amr.engines.hadoop import pack as packing
+from airflow_amr.engines.hadoop.pack import own_pack_info, read_pack_info
 from airflow_amr.model.errors import UsageError
 
 IMPORT_EVERYTHING = """
@@ -35,17 +35,17 @@ def test_a_bare_python_imports_the_whole_pack(archive, tmp_path):
 
 
 def test_a_pack_is_known_by_what_it_holds(archive):
-    assert packing.read_label(archive).digest == packing.own_label(("Jinja2",)).digest != packing.own_label().digest
+    assert read_pack_info(archive).digest == own_pack_info(("Jinja2",)).digest != own_pack_info().digest
 
 
 def test_what_is_not_this_versions_pack_is_refused(tmp_path):
     stale = tmp_path / "amr-pack.json"
-    stale.write_bytes(msgspec.json.encode(msgspec.structs.replace(packing.own_label(), runtime="older")))
+    stale.write_bytes(msgspec.json.encode(msgspec.structs.replace(own_pack_info(), runtime="older")))
     with tarfile.open(tmp_path / "stale.tar", "w") as archive:
         archive.add(stale, stale.name)
     with pytest.raises(UsageError, match="Run `amr pack` again"):
-        packing.read_label(tmp_path / "stale.tar")
+        read_pack_info(tmp_path / "stale.tar")
     with pytest.raises(UsageError, match="not an archive that `amr pack` built"):
-        packing.read_label(stale)
+        read_pack_info(stale)
     with pytest.raises(UsageError, match="no-such-package is not installed"):
         pack(tmp_path / "new.tar", include=["no-such-package"])

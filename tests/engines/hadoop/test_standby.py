@@ -31,7 +31,7 @@ def reading(order, name):
 
 @pytest.mark.parametrize("containers", [1, 2, 31, 32, 1000, 40_000])
 def test_every_reduce_task_gets_a_waking_key(containers):
-    keys = pa.array(standby.waking_keys(containers), pa.large_binary())
+    keys = pa.array(standby.key_for_each_reducer(containers), pa.large_binary())
     assert sorted(partition_of(keys, JOB.recipe.keys, containers)) == list(range(containers))
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from airflow_amr.engines import Wave
 from airflow_amr.engines.hadoop.containers import count_containers, count_standby_containers, share_out
-from airflow_amr.engines.hadoop.follower import must_yield, why_stuck
+from airflow_amr.engines.hadoop.follower import should_give_way, why_stuck
 from airflow_amr.engines.hadoop.wave_properties import chosen_properties, container_mb, eligible_nodes, wave_properties
 from airflow_amr.engines.hadoop.yarn import Application, Node
 from airflow_amr.model.errors import UsageError
@@ -150,6 +150,6 @@ def test_only_the_youngest_wave_yields_and_only_when_masters_that_wait_fill_the_
 
     old, young, foreign = job("old"), job("young"), job("foreign", tags="")
     full = [Node("a", "/r", 1536, 512, num_containers=3)]
-    assert [must_yield(each, full, [old, young, foreign]) for each in (old, young)] == [False, True]
-    assert not must_yield(young, full, [job("old", containers=2), young, foreign])
-    assert not must_yield(young, full, [job("old", wanted=0), young, foreign])
+    assert [should_give_way(each, full, [old, young, foreign]) for each in (old, young)] == [False, True]
+    assert not should_give_way(young, full, [job("old", containers=2), young, foreign])
+    assert not should_give_way(young, full, [job("old", wanted=0), young, foreign])
