@@ -92,7 +92,7 @@ class Settings(Value, forbid_unknown_fields=True):
             settings = msgspec.convert({"home": default_home()} | given, cls, strict=False)
         except msgspec.ValidationError as error:
             raise UsageError(
-                f"One of the settings is mistaken: {error}. Check the AMR_ variables, or the connection."
+                f"One of the settings is not valid: {error}. Check the AMR_ variables, or the connection."
             ) from None
         if min(settings.workers, settings.auditors, settings.retention_days) < 0:
             raise UsageError("workers, auditors and retention_days cannot be negative.")
@@ -197,7 +197,7 @@ class Slice:
             return Ledger(url, existing=self._existing, stopping=self.stopping)
         except NoLedgerError as error:
             raise NoLedgerError(
-                f"No job has run in {self}. {error} Set AMR_HOME to the folder that your jobs use, and "
+                f"No job has used {self}. {error} Set AMR_HOME to the folder that your jobs use, and "
                 "AMR_LEDGER_URL if their ledger is in PostgreSQL."
             ) from None
 
@@ -280,14 +280,14 @@ class Slice:
         from airflow_amr.ledger import keys
 
         with storage_outages():
-            found = [f"The ledger {self.ledger.id[:8]} answers."]
+            found = [f"The ledger {self.ledger.id[:8]} can be reached."]
             if not self.settings.ledger_url:
                 found = ["The ledger is a file in the home folder."]
             if self.settings.signing_key:
                 key = self.read_key().public
                 with self.ledger.reading() as db:
                     keys.is_enrolled(db, keys.AUDITORS, key)  # this refuses another slice's ledger
-                found.append(f"The key is {key.id[:8]}.")
+                found.append(f"The signing key is {key.id[:8]}.")
             else:
                 found.append("The key is in the home folder, so every machine that runs these tasks must share it.")
             probe = f"{self.root}/work/check-{secrets.token_hex(4)}"

@@ -1,6 +1,7 @@
 """Two DAGs. Each day `access_log` turns a web server's log into Parquet. Its audit then triggers `access_log_report`.
 
-A day's log is `access_log/raw/DAY.log` under the slice's root. Where there is none, a synthetic one is written.
+A day's log is `access_log/raw/DAY.log` in AMR_ROOT or, by default, in the folder `amr` in Airflow's home. Where there
+is none, a synthetic one is written.
 """
 
 import re

@@ -26,7 +26,7 @@ with DAG(
     tags=["amr"],
     params={name: Param(None, type=["null", "string"], description_md=text) for name, text in INPUTS.items()}
     | {
-        "output": Param("movies", type="string", description="A relative path starts at the slice's root."),
+        "output": Param("movies", type="string", description="A relative path starts in AMR_ROOT, or else AMR_HOME."),
         "released_by": Param(None, type=["null", "integer"], description="Leave out films released after this year."),
     },
 ):

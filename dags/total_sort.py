@@ -1,6 +1,6 @@
 """Sorts lines as `LC_ALL=C sort` does, into parts that are in order with one another.
 
-One job samples the lines. The other cuts their range at the sample's quantiles, so each reducer gets a like share.
+One job samples the lines. The other cuts their range at the sample's quantiles, so each reducer gets a similar share.
 """
 
 import os
@@ -14,7 +14,7 @@ from airflow_amr.operators.audit import audited_job
 
 
 def sample_lines(_, line):
-    # A checksum, unlike a random number, makes the same choice in a replay of this line alone.
+    # A checksum, unlike a random number, makes the same choice when the auditor runs this line alone.
     if zlib.crc32(line.encode(errors="surrogateescape")) % int(os.environ["SAMPLE_EVERY"]) == 0:
         yield line[:100], None
 
@@ -36,7 +36,9 @@ with DAG(
     tags=["amr"],
     params={
         "input": Param(str(Path(__file__).with_name("word_count") / "sample.txt"), type="string"),
-        "output": Param("total_sort", type="string", description="A relative path starts at the slice's root."),
+        "output": Param(
+            "total_sort", type="string", description="A relative path starts in AMR_ROOT, or else AMR_HOME."
+        ),
         "parts": Param(4, type="integer", minimum=1),
         "sample_every": Param(10, type="integer", minimum=1, description="Aim at 1,000 sampled lines for each part."),
     },

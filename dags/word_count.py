@@ -17,8 +17,10 @@ with DAG(
     tags=["amr"],
     params={
         "input": Param(str(Path(__file__).with_name("word_count") / "sample.txt"), type="string"),
-        "output": Param("word_count", type="string", description="A relative path starts at the slice's root."),
-        "drill": Param(None, type=["null", "string"], description="The worker that is to cheat."),
+        "output": Param(
+            "word_count", type="string", description="A relative path starts in AMR_ROOT, or else AMR_HOME."
+        ),
+        "drill": Param(None, type=["null", "string"], description="A worker that will cheat, such as local-1."),
     },
 ):
     count = StreamingMapReduceOperator(

@@ -36,7 +36,7 @@ def show_verdicts(found):
     for attempt in found.attempts:
         if attempt.verdict:
             stage = attempt.verdict.stages[0]
-            extent = f"{stage.replayed:,} of {stage.units:,} {stage.unit}s replayed"
+            extent = f"the auditor ran {stage.replayed:,} of {stage.units:,} {stage.unit}s again"
             print(f"{attempt.name}  {attempt.worker}  {attempt.state:7} {extent}")
             if attempt.state == "wrong":
                 print(f"           {attempt.reason}")

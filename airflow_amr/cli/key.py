@@ -1,4 +1,4 @@
-"""amr key: the slice's public keys, their rotation, and the keys of nodes."""
+"""amr key: the public keys that verify outputs, their rotation, and the keys of nodes."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -35,22 +35,28 @@ def keys_of(amr: Slice) -> list["PublicKey"]:
 
 @key.callback()
 def show(context: typer.Context) -> None:
-    """Print the slice's public key, then any that it has retired, for `amr verify --key` elsewhere."""
+    """Print the public key that verifies your jobs' outputs and evidence, then any keys that it replaced.
+
+    Save them in a file, and give that to `amr verify --key` on any machine.
+    """
     if context.invoked_subcommand is None:
         from airflow_amr.support.signing import SigningKey
 
         with Slice(Settings.from_environment(), existing=True) as amr:
             if amr.settings.signing_key and not amr.has_ledger:
-                found, whose = [SigningKey.from_pem(amr.settings.signing_key).public], "AMR_SIGNING_KEY"
+                found, whose = (
+                    [SigningKey.from_pem(amr.settings.signing_key).public],
+                    "the private key in AMR_SIGNING_KEY",
+                )
             else:
-                found, whose = keys_of(amr) or [amr.key.public], str(amr)
+                found, whose = keys_of(amr) or [amr.key.public], f"the jobs that use {amr}"
         typer.echo("".join(each.pem for each in found), nl=False)
-        typer.echo(f"That is the public key of {whose}.", err=True)
+        typer.echo(f"That is the public key for {whose}.", err=True)
 
 
 @key.command()
 def new(file: Annotated[Path, typer.Argument(help="Where to write it, such as /etc/amr/worker.key.")]) -> None:
-    """Make a private key, for a node or for AMR_SIGNING_KEY, and print its public key."""
+    """Make a private key for a cluster node or for AMR_SIGNING_KEY, and print its public key."""
     from airflow_amr.support.signing import SigningKey
 
     try:
@@ -64,9 +70,9 @@ def new(file: Annotated[Path, typer.Argument(help="Where to write it, such as /e
 @key.command()
 def enrol(
     worker: Annotated[str, typer.Argument(help="The node's name, as YARN gives it.")],
-    file: Annotated[Path, typer.Argument(help="The public key that `amr key new` printed there.")],
+    file: Annotated[Path, typer.Argument(help="A file with the public key that `amr key new` printed on that node.")],
 ) -> None:
-    """From now on, take a receipt from this worker only if this key signed it."""
+    """Register a node's public key. From then on, that node's results are accepted only if it has signed them."""
     from airflow_amr.ledger import keys
 
     public, *others = read_public_keys(file)
@@ -74,12 +80,16 @@ def enrol(
         raise UsageError("Give a worker's name, and a file with one public key.")
     with Slice(Settings.from_environment()) as amr, amr.ledger.writing() as db:
         keys.replace(db, worker, public)
-    typer.echo(f"Enrolled key {public.id[:16]} for {worker}, in {amr}.")
+    typer.echo(f"Enrolled key {public.id[:16]} for {worker}. This applies to the jobs that use {amr}.")
 
 
 @key.command()
 def rotate() -> None:
-    """Sign with a new key from now on: the one in AMR_SIGNING_KEY, or else a fresh one. Old verdicts still verify."""
+    """Change the key that signs verdicts and outputs.
+
+    The new key is the one in AMR_SIGNING_KEY or, if that is not set, a fresh one. What the old key signed still
+    verifies.
+    """
     from airflow_amr.ledger import keys
     from airflow_amr.support.signing import SigningKey
 
@@ -87,12 +97,15 @@ def rotate() -> None:
         used = [each.id for each in keys_of(amr)]
         given, draft = amr.settings.signing_key, amr.home / "auditor.key.new"
         if not (given or amr.home.is_dir()):
-            raise UsageError(f"There is no home at {amr.home} to keep a new key in. Set AMR_HOME or AMR_SIGNING_KEY.")
+            raise UsageError(f"There is no folder {amr.home} to keep a new key in. Set AMR_HOME or AMR_SIGNING_KEY.")
         fresh = SigningKey.from_pem(given) if given else SigningKey.load_or_create(draft)
         if given and fresh.public.id in used:
-            raise UsageError("The slice has used AMR_SIGNING_KEY already. Set it to a new key from `amr key new`.")
+            raise UsageError("The key in AMR_SIGNING_KEY has been used before. Set it to a new one from `amr key new`.")
         with amr.ledger.writing() as db:
             keys.make_current(db, keys.AUDITORS, fresh.public)
         if not given:
             draft.replace(draft.with_suffix(""))
-    typer.echo(f"From now on {amr} signs with key {fresh.public.id[:16]}. Hand out what `amr key` prints again.")
+    typer.echo(
+        f"The jobs that use {amr} now sign with key {fresh.public.id[:16]}. Run `amr key`, and give what it prints to "
+        "everyone who verifies their outputs."
+    )

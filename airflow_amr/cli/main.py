@@ -23,12 +23,17 @@ from airflow_amr.storage.filesystems import storage_outages
 
 def gc(
     retention_days: Annotated[
-        float | None, Option(min=0, help="Use this period instead of the slice's, which is 30 days by default.")
+        float | None, Option(min=0, help="The retention period. By default, AMR_RETENTION_DAYS or 30.")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Say what would be removed, and remove nothing.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Remove the work of dead jobs, and provenance that has expired. Outputs and evidence are never touched."""
+    """Free the space taken by files that no job or trace needs any more.
+
+    It removes the work files of jobs that will never publish, and the trace data of outputs that are gone. Blocked
+    jobs, and the programs that traces run again, are kept for the retention period. Published outputs and evidence are
+    never touched.
+    """
     from rich.filesize import decimal
 
     from airflow_amr.history.retention import collect
@@ -44,9 +49,9 @@ def gc(
     if as_json:
         print(json.dumps({"dry_run": dry_run, "bytes": size, "removed": [each._asdict() for each in removals]}))
     elif removals:
-        print(f"{'Would free' if dry_run else 'Freed'} {decimal(size)} in {amr}.")
+        print(f"{'Would free' if dry_run else 'Freed'} {decimal(size)} from the jobs that use {amr}.")
     else:
-        print(f"There is nothing to remove in {amr}.")
+        print(f"There is nothing to remove for the jobs that use {amr}.")
 
 
 def pack(
@@ -55,10 +60,11 @@ def pack(
         list[str] | None, typer.Option(metavar="PACKAGE", help="Also pack this installed package and what it requires.")
     ] = None,
 ) -> None:
-    """Build the runtime's archive for cluster nodes that are like this machine.
+    """Build the archive of Python code that a cluster's nodes need to run tasks.
 
-    Jobs build and ship one by themselves. Build your own, and name it as the slice's `pack`, to add packages or when
-    the nodes have another system or Python version than Airflow's machine.
+    Jobs build and ship one by themselves. Build your own to add packages, or if the nodes have another system or Python
+    version than Airflow's machine: run this on a machine like the nodes, and put the file's path in the connection's
+    `pack` field.
     """
     from airflow_amr.engines.hadoop.pack import own_pack_info, write_pack
 
@@ -73,9 +79,12 @@ def pack(
 
 
 app = typer.Typer(
-    help="Run Hadoop Streaming jobs, audit every task, and trace every output line.",
+    help="Run Hadoop Streaming jobs, audit every task, and trace every output line.\n\n"
+    "The signing key and the ledger (the database of jobs, verdicts and workers) are kept in a home folder. That is "
+    "AMR_HOME, or else the folder amr in Airflow's home.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode="markdown",
     pretty_exceptions_enable=False,
 )
 app.command(context_settings={"ignore_unknown_options": True})(run)

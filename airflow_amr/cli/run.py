@@ -24,6 +24,7 @@ from airflow_amr.model.manifest import Owner
 from airflow_amr.model.recipe import OWN_PYTHON, Program
 from airflow_amr.model.value import ROLES
 from airflow_amr.model.verdict import Policy, replay_modes
+from airflow_amr.model.wording import capitalised, plural, printable
 from airflow_amr.planning.options import shell_words
 from airflow_amr.slice import Settings, Slice
 from airflow_amr.storage.filesystems import storage_outages
@@ -36,6 +37,18 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DEFAULT = Policy()
+_CHECK_EXIT_CODES = {"sampled": 0, "whole": 0, "scanned": 0, "none": 0, "unverifiable": 1, "failed": 2}
+_CHECK_HEADLINES = {
+    "sampled": "The audit will run it again on a sample of each task's input. Its traces can be exact.",
+    "whole": "The audit will run it again on all of each task's input. A trace will list all of that input, unless it "
+    "can be narrowed by running the program again.",
+    "scanned": "The audit will not run it again, and will check only the form of its files. A trace will list all of a "
+    "task's input.",
+    "none": "It will not be audited, and its lines cannot be traced.",
+    "unverifiable": "It is unverifiable: the audit could not check its results, so nothing would be published.",
+    "failed": "It failed.",
+}
+_LISTED_ROWS = 3
 
 
 class StageName(StrEnum):
@@ -56,8 +69,8 @@ class _Signals:
         self._amr: Slice | None = None
         self._raises = False
         endings = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        self._heard = [each for each in endings if signal.getsignal(each) != signal.SIG_IGN]  # as under nohup
-        for each in self._heard:
+        self._handled = [each for each in endings if signal.getsignal(each) != signal.SIG_IGN]  # as under nohup
+        for each in self._handled:
             signal.signal(each, self._handle)
 
     def _handle(self, number: int, _: object) -> None:
@@ -82,7 +95,7 @@ class _Signals:
 
     def ignore(self) -> None:
         """Python drops its handlers as it exits, and a signal would then change the exit code."""
-        for each in self._heard:
+        for each in self._handled:
             signal.signal(each, signal.SIG_IGN)
 
 
@@ -94,47 +107,77 @@ def run(
             metavar="HADOOP_STREAMING_ARGS", help="-input, -output, -mapper, -reducer, -files, -D and the rest."
         ),
     ],
-    workers: Annotated[int | None, Option(min=1, help="Embedded workers. By default, one for each core.")] = None,
+    workers: Annotated[
+        int | None, Option(min=1, help="How many workers the embedded engine runs. By default, one for each core.")
+    ] = None,
     engine: Annotated[
-        str | None, Option(metavar="NAME", help="Where tasks run: embedded (the default) or hadoop.")
+        str | None, Option(metavar="NAME", help="Where tasks run: embedded (on this machine, the default) or hadoop.")
     ] = None,
     accountability: Annotated[
-        float, Option(help="The chance of catching a task that is wrong at the tamper rate. 1 replays everything.")
+        float,
+        Option(
+            help="The chance that the audit catches a task with at least the tamper rate of wrong records. "
+            "With 1, every task is checked in full."
+        ),
     ] = _DEFAULT.accountability,
     tamper_rate: Annotated[
-        float, Option(help="The smallest share of wrong records that must be caught.")
+        float, Option(help="The smallest share of wrong records in a task that the audit must catch.")
     ] = _DEFAULT.tamper_rate,
     replay: Annotated[
         str | None,
-        Option(help="confined, unconfined or off; or by stage, as in reduce=off. By default, AMR_REPLAY or confined."),
+        Option(
+            metavar="MODE",
+            help="How the auditor runs your programs again: confined (they can write only in their own folder, and "
+            "can open no connection), unconfined, or off (a wrong result would be published). For one stage, write "
+            "reduce=off. By default, AMR_REPLAY or confined.",
+        ),
     ] = None,
-    audit: Annotated[bool, Option(help="With --no-audit there is no audit and no provenance.")] = True,
+    audit: Annotated[bool, Option(help="With --no-audit, the output is not checked and cannot be traced.")] = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an output that is already there.")] = False,
     secret: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="A credential: a -cmdenv variable, a -D property, or a variable of this shell's."),
+        Option(
+            metavar="NAME",
+            help="Treat this -cmdenv variable, -D property or environment variable as a credential, and keep its "
+            "value out of logs and evidence.",
+        ),
     ] = None,
     deadline: Annotated[
-        float | None, Option(min=0, metavar="SECONDS", help="Use as few auditors as will finish in this time.")
+        float | None,
+        Option(
+            min=0, metavar="SECONDS", help="Use as few auditors as will finish in this time. No audit is cut short."
+        ),
     ] = None,
     drill: Annotated[
-        str | None, Option(metavar="MISBEHAVIOUR", help=f"Make a worker misbehave: {', '.join(MISBEHAVIOURS)}.")
+        str | None,
+        Option(
+            metavar="MISBEHAVIOUR",
+            help=f"Make a worker misbehave on purpose, to see the audit catch it: {', '.join(MISBEHAVIOURS)}.",
+        ),
     ] = None,
     drill_worker: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Who misbehaves; give it again for more. By default, local-0.")
+        list[str] | None,
+        Option(metavar="NAME", help="The worker that misbehaves. Repeat the option for more. By default, local-0."),
     ] = None,
-    drill_stage: Annotated[StageName | None, Option(help="Where. By default, the first stage that it can.")] = None,
-    drill_rate: Annotated[float | None, Option(help="The share of rows to tamper with. By default, 0.01.")] = None,
+    drill_stage: Annotated[
+        StageName | None, Option(help="The stage in which it misbehaves. By default, the first in which it can.")
+    ] = None,
+    drill_rate: Annotated[
+        float | None, Option(help="The share of lines that it tampers with. By default, 0.01.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of the summary.")] = False,
 ) -> None:
-    """Run a streaming job, audit it, reroute bad work, and publish.
+    """Run a Hadoop Streaming job, audit every task, and publish the output.
+
+    An auditor runs your programs again on a secret sample of each task's input, or on all of it. A task that was wrong
+    is done again by another worker. The output appears only when every task has passed.
 
     Exits with 0 if the output was published, whatever else happened. If not, it exits with 1 if the audit did not pass,
     2 for bad usage, a failed program or an outage, and 128 plus the number of a signal that stopped it.
     """
     signals = _Signals()
     try:
-        settings, policy, rehearsal = read_options(context.params)
+        settings, policy, chosen_drill = _read_options(context.params)
         amr = Slice(settings, warm=True)
     except AmrError as refusal:
         from airflow_amr.cli.summary import show_refusal
@@ -155,9 +198,9 @@ def run(
                 signals.interrupting(amr),
             ):
                 request = read_command(
-                    amr, streaming_words(context.params), str(Path.cwd()), amr.engine.working_folder()
+                    amr, _streaming_words(context.params), str(Path.cwd()), amr.engine.working_folder()
                 )
-                job_id = submit(amr, request, owner, policy, overwrite=overwrite, drill=rehearsal)
+                job_id = submit(amr, request, owner, policy, overwrite=overwrite, drill=chosen_drill)
                 report = finish(amr, job_id, on_progress=on_progress, deadline=deadline)
         except _Interrupt:
             pass
@@ -189,7 +232,9 @@ def _end_unfinished(amr: Slice, owner: Owner, job_id: str | None) -> "Report | N
     try:
         job_id = next(iter(stop_running(amr, owner)), job_id)
     except (AmrError, OSError) as error:
-        log.warning("The job's end could not be recorded, so `amr gc` or the next job there will do it. %s", error)
+        log.warning(
+            "The job's end could not be recorded. `amr gc`, or the next job with this output, will do so. %s", error
+        )
     with suppress(AmrError):
         return report(amr, job_id) if job_id else None
     return None
@@ -210,13 +255,13 @@ def _despite_closed_terminal() -> Iterator[None]:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def streaming_words(given: Mapping[str, Any]) -> list[str]:
+def _streaming_words(given: Mapping[str, Any]) -> list[str]:
     args = given["args"]
     words = shell_words(args[0]) if len(args) == 1 else args  # a whole command, in quotes
     return [*words, *(word for name in given["secret"] or () for word in ("--secret", name))]
 
 
-def read_options(given: Mapping[str, Any]) -> tuple[Settings, Policy | None, Drill | None]:
+def _read_options(given: Mapping[str, Any]) -> tuple[Settings, Policy | None, Drill | None]:
     """From the parsed options of `amr run`, which `amr check` takes too."""
     settings = Settings.from_environment(workers=given["workers"], engine=given["engine"])
     modes = replay_modes(given["replay"], settings.replay)
@@ -231,41 +276,30 @@ def read_options(given: Mapping[str, Any]) -> tuple[Settings, Policy | None, Dri
     return settings, policy, Drill(tuple(named), given["drill"], **details)
 
 
-_EXIT_CODES = {"sampled": 0, "whole": 0, "scanned": 0, "none": 0, "unverifiable": 1, "failed": 2}
-_HEADLINES = {
-    "sampled": "audit: sampled; traces: exact",
-    "whole": "audit: whole replay; traces: one span for each task, refined where it can be",
-    "scanned": "audit: scanned but not replayed; traces: one span for each task",
-    "none": "audit: none; traces: none",
-    "unverifiable": "audit: unverifiable, so nothing would be published",
-    "failed": "failed",
-}
-_LISTED_ROWS = 3
-
-
 def check(
     context: typer.Context,
     args: Annotated[
-        list[str], typer.Argument(metavar="HADOOP_STREAMING_ARGS", help="As for amr run, with its options.")
+        list[str],
+        typer.Argument(metavar="HADOOP_STREAMING_ARGS", help="The same arguments and options as for amr run."),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")] = False,
 ) -> None:
-    """Try a job on a sample, and say how each stage will be audited and traced. Nothing is published.
+    """Try a job on the start of its input, and say how each stage would be audited and traced. Nothing is published.
 
-    Exits with 0 if the job can be audited, 1 if a stage would be unverifiable, and 2 for bad usage or a failed program.
+    Exits with 0 if the job can be audited, 1 if the audit could not check a stage's results, and 2 for bad usage or a
+    failed program.
     """
     from airflow_amr.driver.preflight import check_job
     from airflow_amr.driver.submit import read_command
-    from airflow_amr.model.wording import printable
 
     assert context.parent
     given = context.parent.command.commands["run"].make_context("check", args, context.parent).params  # type: ignore[attr-defined]
-    settings, policy, drill = read_options(given)
+    settings, policy, drill = _read_options(given)
     with Slice(settings, existing=True) as amr:
-        request = read_command(amr, streaming_words(given), str(Path.cwd()), amr.engine.working_folder())
+        request = read_command(amr, _streaming_words(given), str(Path.cwd()), amr.engine.working_folder())
         found = check_job(amr, request, policy, overwrite=given["overwrite"], drill=drill)
-        forecasts = [_under(policy, each) for each in found]
-        place = f"The job was checked against {amr}{'' if amr.has_ledger else ', where no job has run yet'}."
+        forecasts = [_under_policy(policy, each) for each in found]
+        place = f"This check used {amr}{'' if amr.has_ledger else ', where no job has run yet'}."
     if as_json:
         fields = ("stage", "audit", "exact", "why", "units")
         stages = [{name: getattr(each, name) for name in fields} for each in forecasts]
@@ -274,11 +308,11 @@ def check(
         lines = [f"Warning: {warning}" for warning in request.warnings]
         lines += [line for each in forecasts for line in _describe_stage(each, request.recipe.program(each.stage))]
         print("\n".join(map(printable, [*lines, place])))
-    raise typer.Exit(max(_EXIT_CODES[each.audit] for each in forecasts))
+    raise typer.Exit(max(_CHECK_EXIT_CODES[each.audit] for each in forecasts))
 
 
-def _under(policy: Policy | None, forecast: "Forecast") -> "Forecast":
-    """Trials are confined and sampled whatever the policy. This is what they mean for a run that has another."""
+def _under_policy(policy: Policy | None, forecast: "Forecast") -> "Forecast":
+    """The check always runs confined, under the default policy. This is what it means for a job with another."""
 
     def instead(audit: str, why: str) -> "Forecast":
         return replace(forecast, audit=audit, why=why, differences=None)
@@ -288,20 +322,21 @@ def _under(policy: Policy | None, forecast: "Forecast") -> "Forecast":
     if policy is None:
         return instead("none", "The output would be marked unaudited.")
     if policy.mode(forecast.stage) == "off":
-        return instead("scanned", "That rules out no wrong computation.")
+        return instead("scanned", "This turns checking off: a wrong result would be published.")
     if policy.mode(forecast.stage) == "unconfined" and not forecast.differences:
-        untried = " A trial is always confined, so this one did not finish, and later stages were not tried."
-        return instead("whole", "Unconfined replays are never partial." + untried * (forecast.audit == "unverifiable"))
+        why = "An unconfined program may save its results somewhere, so it is never run on a sample."
+        if forecast.audit == "unverifiable":
+            why += " This check runs programs confined, so this one did not finish, and later stages were not tried."
+        return instead("whole", why)
     return forecast
 
 
 def _describe_stage(forecast: "Forecast", program: Program) -> list[str]:
     command = "built in" if program.argv[:1] in ((), (OWN_PYTHON,)) else shlex.join(program.argv)
-    tried = (
-        f", tried on {forecast.units:,} {'records' if forecast.stage == 'map' else 'groups'}" if forecast.units else ""
-    )
-    details = [_HEADLINES[forecast.audit], *forecast.why.splitlines()]
+    unit = "record" if forecast.stage == "map" else "group"
+    tried = f", tried on {plural(forecast.units, unit)}" if forecast.units else ""
+    details = [_CHECK_HEADLINES[forecast.audit], *forecast.why.splitlines()]
     if forecast.differences:
         for label, rows in (("first ", forecast.differences.dropped), ("second", forecast.differences.invented)):
             details += [f"{label} run: {row.decode(errors='replace')}" for row in rows[:_LISTED_ROWS]]
-    return [f"{ROLES[forecast.stage]} ({command}){tried}", *(f"  {line}" for line in details)]
+    return [f"{capitalised(ROLES[forecast.stage])} ({command}){tried}:", *(f"  {line}" for line in details)]

@@ -15,11 +15,11 @@ from airflow_amr.model.conviction import outcome
 from airflow_amr.model.errors import AmrError
 from airflow_amr.model.job import task_stage
 from airflow_amr.model.plan import Attempt
-from airflow_amr.model.wording import NO_ALARM, plural, printable
+from airflow_amr.model.wording import ATTEMPT_STATE_WORDS, NO_ALARM, plural, printable
 from airflow_amr.slice import Slice
 
 _LISTED_ATTEMPTS, _LISTED_ROWS = 12, 3
-_HEARD = (
+_SHOWN_LOGGERS = (
     "airflow_amr.cli.run",
     "airflow_amr.engines",
     "airflow_amr.ledger",
@@ -38,9 +38,9 @@ class _ToStderr(logging.Handler):
 
 @contextmanager
 def live_display(verbose: bool) -> Iterator[Callable[[Progress], None] | None]:
-    """The summary tells what the loop would log, so only the engine and the job's warnings are heard meanwhile."""
+    """Shows progress, and only those log messages that the summary will not repeat."""
     logging.getLogger("airflow_amr").addHandler(logging.NullHandler())
-    for name in _HEARD:
+    for name in _SHOWN_LOGGERS:
         logging.getLogger(name).addHandler(_ToStderr())
         logging.getLogger(name).setLevel(logging.INFO if verbose else logging.WARNING)
     if not sys.stderr.isatty():
@@ -96,7 +96,7 @@ def _attempt_json(attempt: Attempt) -> dict[str, Any]:
 
 
 def _as_json(report: Report | None, error: AmrError | None) -> dict[str, Any]:
-    least = {
+    always = {
         "published": False,
         "convicted": [],
         "suspects": [],
@@ -105,8 +105,8 @@ def _as_json(report: Report | None, error: AmrError | None) -> dict[str, Any]:
         "error": error and str(error),
     }
     if report is None:
-        return least
-    return least | {
+        return always
+    return always | {
         "published": report.published,
         "audited": report.record.policy is not None,
         "drill": report.record.plan.job.drill is not None,
@@ -127,19 +127,29 @@ def _as_json(report: Report | None, error: AmrError | None) -> dict[str, Any]:
     }
 
 
-def _describe(report: Report) -> Iterator[str]:
-    plan, policy = report.record.plan, report.record.policy
+def _attempts_table(report: Report) -> Iterator[str]:
     rows = [_attempt_json(attempt) for attempt in report.attempts if attempt.state != "abandoned"]
+    if not rows:
+        return
     listed = sorted(rows, key=lambda row: row["verdict"] in ("passed", "unaudited"))[:_LISTED_ATTEMPTS]
-    width = max((len(row["worker"]) for row in listed), default=0)
+    width = max(len("worker"), *(len(row["worker"]) for row in listed))
+    yield f"task     {'worker':{width}}  verdict       run again by the auditor"
     for row in (row for row in rows if row in listed):
-        unit = "records" if row["stage"] == "map" else "groups"
-        extent = f"{row['replayed']:,} of {row['units']:,} {unit} replayed" if row["replayed"] else ""
+        unit = "record" if row["stage"] == "map" else "group"
+        extent = f"{row['replayed']:,} of {plural(row['units'], unit)}" if row["replayed"] else ""
         yield f"{row['task']}  {row['worker']:{width}}  {row['verdict']:12}  {extent}".rstrip()
         if row["verdict"] in ("wrong", "damaged", "lost"):
             yield f"         {row['says']}"
     for verdict, count in (Counter(row["verdict"] for row in rows) - Counter(row["verdict"] for row in listed)).items():
         yield f"... and {count:,} more {verdict}"
+    shown = {row["verdict"] for row in rows}
+    if meanings := [f"{state}: {words}" for state, words in ATTEMPT_STATE_WORDS.items() if state in shown]:
+        yield from ("", *meanings)
+
+
+def _describe(report: Report) -> Iterator[str]:
+    plan, policy = report.record.plan, report.record.policy
+    yield from _attempts_table(report)
     for group, counts in sorted(report.counters.items()):
         yield from (f"Counter {group}: {name} = {amount:,}" for name, amount in sorted(counts.items()))
     yield ""

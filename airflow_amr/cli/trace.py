@@ -15,16 +15,17 @@ import typer
 from typer import Argument, Option
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.model.wording import plural
+from airflow_amr.model.wording import plural, printable
 from airflow_amr.slice import Settings, Slice
 from airflow_amr.storage.filesystems import storage_outages
 
 if TYPE_CHECKING:
-    from airflow_amr.history.lineage import Step
+    from airflow_amr.history.lineage import JobLineage
     from airflow_amr.provenance.answer import Context, Record, Trace
 
 
 _TERMINAL_LIMIT = 100
+_LISTED_INPUTS = 10
 _UNLIMITED_SECONDS = 7 * 86400
 _PLACE = re.compile(r"(?s)(.+)(?::(\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*)|@(\d+(?:,\d+)*))")
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != 9}
@@ -35,14 +36,17 @@ def trace(
         str,
         typer.Argument(
             metavar="FILE:LINE",
-            help="A line, from 1. Also FILE:3,7-9 and FILE@OFFSET; with --match, a file or an output folder.",
+            help="A file and a line number, counted from 1. FILE:3,7-9 gives several lines, and FILE@OFFSET gives a "
+            "line by its byte offset. With --match, give only a file or an output folder.",
         ),
     ],
-    forward: Annotated[bool, Option("--forward", help="Find the output lines that these fed, in every job.")] = False,
-    one_step: Annotated[bool, Option("--one-step", help="Cross only one job.")] = False,
+    forward: Annotated[
+        bool, Option("--forward", help="Trace forward: find the output lines made from these, in every job.")
+    ] = False,
+    one_step: Annotated[bool, Option("--one-step", help="Go through one job only, not a whole chain.")] = False,
     match: Annotated[str | None, Option(metavar="REGEX", help="Trace every line that matches.")] = None,
     job: Annotated[
-        str | None, Option(metavar="ID", help="Number the lines as this job did, though the file has changed.")
+        str | None, Option(metavar="ID", help="If the file has changed, take its lines as they were for this job.")
     ] = None,
     start: Annotated[int, Option(min=0, help="Skip this many records of the answer.")] = 0,
     limit: Annotated[
@@ -53,19 +57,23 @@ def trace(
         Path | None, Option(metavar="DIR", help="Write the records to a new folder, ready to be a job's input.")
     ] = None,
     complete: Annotated[
-        bool, Option("--complete", help="Replay every record of the tasks on the way, however long that takes.")
+        bool,
+        Option("--complete", help="Confirm the answer on every record of the tasks involved, however long it takes."),
     ] = False,
     refine_seconds: Annotated[
         float | None,
         Option(
-            min=0, help="Time for the replays that confirm and narrow the answer: 60 by default. 0 runs no job code."
+            min=0,
+            help="How long to spend running the jobs' programs again, to confirm and narrow the answer. By default, "
+            "60. With 0, no program is run.",
         ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object for each record.")] = False,
 ) -> None:
-    """Trace output lines back to the first inputs, or input lines forward to every output.
+    """Find the input lines that an output line was made from, or the output lines that an input line fed.
 
-    Records go to stdout. Their count, their context, and anything inexact, changed or gone go to stderr.
+    Each record goes to stdout as `FILE:LINE: TEXT`, or as `FILE:LINE~ TEXT` if it may not belong in the answer. Their
+    count, and how far the answer can be relied on, go to stderr.
     """
     from airflow_amr import tracing
 
@@ -95,7 +103,9 @@ def trace(
         _write(map(show, answer.records(start, limit)))
         stop = answer.count if limit is None else min(start + limit, answer.count)
         if start or stop < answer.count:
-            cut = f" The list is cut off: {max(stop - start, 0):,} are shown, after {start:,}. See --start and --limit."
+            cut = (
+                f" The list is cut off: it skips {start:,} and shows {max(stop - start, 0):,}. See --start and --limit."
+            )
     sys.stdout.flush()
     _summarise(answer, cut)
     if not (answer.count or answer.complete):
@@ -144,19 +154,22 @@ def _summarise(answer: "Trace", cut: str) -> None:
     quality += ["incomplete"] * (not answer.complete)
     files = len({each.file.url for each in answer.by_file})
     lines = [f"{plural(answer.count, 'record')} in {plural(files, 'file')}, {', '.join(quality) or 'exact'}.{cut}"]
+    if inexact:
+        lines.append("An inexact record, marked with ~ after its line number, may not belong in the answer.")
+    if not answer.complete:
+        lines.append("Records may be missing, because the trace could not go through every job on its way.")
     names = {job.id: job.name for job in answer.jobs}
     for context in answer.context:
         if context.record:
             header = _text_line(context.record).decode()[:-1]
-            lines.append(f"Context, a header, on which all of its task's output may depend: {header}")
+            lines.append(f"The result may also depend on this header line: {header}")
     for job_id, name in names.items():
         if side_files := [_side_file(each) for each in answer.side_files if each.job == job_id]:
-            lines.append(f"Context, the side files of {name}: {', '.join(side_files)}")
+            lines.append(
+                f"The result may also depend on the files shipped with the job {name}: {', '.join(side_files)}"
+            )
     lines += [*answer.assumptions, *(note.message for note in answer.notes)]
     print("\n".join(line.translate(_CONTROLS) for line in lines), file=sys.stderr)
-
-
-_LISTED_INPUTS = 10
 
 
 def lineage(
@@ -164,20 +177,19 @@ def lineage(
     run_id: Annotated[str | None, Argument(help="By default, the DAG's latest run that submitted a job.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Show the jobs of a DAG run, or all those behind an output, with what each read and wrote."""
+    """Show the jobs of a DAG run, or all the jobs that led to an output, with what each read and wrote."""
     from airflow_amr.driver.recovery import catch_up
-    from airflow_amr.model.wording import printable
 
     with Slice(Settings.from_environment(), existing=True) as amr:
         catch_up(amr)
-        steps = _find_jobs(amr, subject, run_id)
+        found_jobs = _find_jobs(amr, subject, run_id)
     if as_json:
-        print(msgspec.json.encode({"jobs": steps}).decode())
+        print(msgspec.json.encode({"jobs": found_jobs}).decode())
     else:
-        print("\n\n".join("\n".join(map(printable, _describe_job(step))) for step in steps))
+        print("\n\n".join("\n".join(map(printable, _describe_job(job))) for job in found_jobs))
 
 
-def _find_jobs(amr: Slice, subject: str, run_id: str | None) -> list["Step"]:
+def _find_jobs(amr: Slice, subject: str, run_id: str | None) -> list["JobLineage"]:
     from airflow_amr.history.lineage import behind, latest_run, of_run
     from airflow_amr.ledger import datasets
     from airflow_amr.storage.datasets import find_dataset
@@ -185,8 +197,8 @@ def _find_jobs(amr: Slice, subject: str, run_id: str | None) -> list["Step"]:
 
     with amr.ledger.reading() as db:
         if latest := latest_run(db, subject):
-            if steps := of_run(db, subject, run_id or latest):
-                return steps
+            if found_jobs := of_run(db, subject, run_id or latest):
+                return found_jobs
             raise UsageError(f"No job was submitted in run {run_id} of {subject}. Its latest run is {latest}.")
         url = real_url(amr.locate_typed(subject))
         with storage_outages():
@@ -194,22 +206,28 @@ def _find_jobs(amr: Slice, subject: str, run_id: str | None) -> list["Step"]:
         dataset = datasets.get(db, found.digest) if found else datasets.current_at(db, url)
         if dataset and not run_id:
             return behind(db, dataset)
-    raise UsageError(f"This slice has no DAG and no published output named {subject}. Check the name, and AMR_HOME.")
+    raise UsageError(f"The ledger has no DAG and no published output named {subject}. Check the name, and AMR_HOME.")
 
 
-def _describe_job(step: "Step") -> Iterator[str]:
-    owner = f", task {step.dag_id}.{step.task_id} of {step.run_id}" if step.dag_id else ""
-    yield f"{step.name}: {step.state} (job {step.job}{owner})"
-    for verb, sources in (("read ", step.inputs), ("given", step.side_files)):
+def _describe_job(job: "JobLineage") -> Iterator[str]:
+    owner = f", task {job.dag_id}.{job.task_id} of {job.run_id}" if job.dag_id else ""
+    yield f"{job.name}: {job.state} (job {job.job}{owner})"
+    for verb, sources in (("read   ", job.inputs), ("shipped", job.side_files)):
         for source in sources[:_LISTED_INPUTS]:
             origin = f" (dataset {source.dataset[:12]}{', since replaced' * source.replaced})" if source.dataset else ""
             yield f"  {verb}  {source.url}{origin}"
         if (more := len(sources) - _LISTED_INPUTS) > 0:
             yield f"  {verb}  {more:,} more, which --json lists"
-    if made := step.dataset:
+    if made := job.dataset:
         level = made.accountability
-        audit = "unaudited" if level is None else f"accountability {level}" if level else "scanned only"
-        facts = f"dataset {made.digest[:12]}, {made.rows:,} rows, {audit}{', since replaced' * bool(made.replaced)}"
-        yield f"  wrote  {step.output} ({facts})"
+        audit = (
+            "unaudited"
+            if level is None
+            else f"audited with accountability {level}"
+            if level
+            else "not fully audited: replay was off"
+        )
+        facts = f"dataset {made.digest[:12]}, {plural(made.rows, 'line')}, {audit}"
+        yield f"  wrote    {job.output} ({facts}{', since replaced' * bool(made.replaced)})"
     else:
-        yield f"  has published nothing at {step.output}"
+        yield f"  has published nothing at {job.output}"

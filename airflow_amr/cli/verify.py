@@ -14,7 +14,8 @@ from airflow_amr.evidence import BASIS_WORDS
 from airflow_amr.model.conviction import trial_words
 from airflow_amr.model.errors import AuditError, MalformedError, UsageError
 from airflow_amr.model.value import ROLES
-from airflow_amr.model.verdict import TRUST_WORDS, Differences, weakest_promises
+from airflow_amr.model.verdict import TRUST_WORDS, Differences, describe_checks
+from airflow_amr.model.wording import plural, printable
 from airflow_amr.slice import Settings, Slice
 from airflow_amr.storage.filesystems import LOCAL, Storage, storage_outages
 
@@ -32,17 +33,20 @@ def verify(
         str | None, typer.Argument(metavar="OUTPUT|EVIDENCE", help="A published folder or an evidence file.")
     ] = None,
     key: Annotated[
-        Path | None, Option(metavar="FILE", help="What `amr key` printed. With this, no slice is needed.")
+        Path | None, Option(metavar="FILE", help="A file with what `amr key` printed. With it, no ledger is needed.")
     ] = None,
-    replay: Annotated[bool, Option("--replay", help="Run the evidence's programs, confined, on its input.")] = False,
+    replay: Annotated[
+        bool, Option("--replay", help="Also run the program in the evidence, confined, to check the auditor's output.")
+    ] = False,
     credential: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Give the replay this credential, from the variable of its name.")
+        list[str] | None, Option(metavar="NAME", help="With --replay, pass this environment variable to the program.")
     ] = None,
-    ledger: Annotated[bool, Option("--ledger", help="Check the slice's ledger instead.")] = False,
+    ledger: Annotated[bool, Option("--ledger", help="Check the ledger itself instead.")] = False,
 ) -> None:
-    """Check digests and signatures. Exits with 0 if all holds, 1 if anything does not, and 2 for bad usage."""
-    from airflow_amr.model.wording import printable
+    """Check that an output, an evidence file or the ledger has not changed since it was signed.
 
+    Exits with 0 if it verifies, 1 if it does not, and 2 for bad usage.
+    """
     if (target is None) != ledger or (ledger and replay):
         raise UsageError("Give an output folder, an evidence file (with --replay, if you like), or --ledger alone.")
     given, credentials = read_public_keys(key) if key else [], _credentials(credential or [], replay)
@@ -51,9 +55,9 @@ def verify(
             if target and given:
                 lines = list(_check_target(target, given, credentials, None))
             else:
-                lines = list(_in_slice(target, given, credentials))
+                lines = list(_check_with_ledger(target, given, credentials))
     except MalformedError as error:
-        whose = "" if key else f" The keys were those of the slice in {Settings.from_environment().home}."
+        whose = "" if key else f" This check used the home folder {Settings.from_environment().home}."
         raise AuditError(printable(f"{target or 'The ledger'} does not verify: {error}.{whose}")) from error
     print("\n".join(map(printable, lines)))
 
@@ -67,7 +71,7 @@ def _credentials(names: list[str], replay: bool) -> Replay:
     return {name: os.environ[name] for name in names} if replay else None
 
 
-def _in_slice(target: str | None, given: list["PublicKey"], replay: Replay) -> Iterator[str]:
+def _check_with_ledger(target: str | None, given: list["PublicKey"], replay: Replay) -> Iterator[str]:
     from airflow_amr.driver.recovery import catch_up
     from airflow_amr.publish.verification import check_ledger
 
@@ -75,17 +79,20 @@ def _in_slice(target: str | None, given: list["PublicKey"], replay: Replay) -> I
         keys = given or (keys_of(amr) if amr.has_ledger else [])
         if not keys and (target or not any(amr.home.glob("heads/*.json"))):
             raise UsageError(
-                f"Nothing has been signed in {amr}. Set AMR_HOME to the folder that the job used, "
-                "or give --key a file with what `amr key` prints there."
+                f"No job that uses {amr} has signed anything. Set AMR_HOME to the folder that the job used, "
+                "or run `amr key` there and give the result to --key."
             )
         catch_up(amr)
         if target:
             yield from _check_target(target, keys, replay, amr)
         else:
-            length, vouched = check_ledger(amr, keys)
-            yield f"The ledger verifies: {length:,} entries, each following from the last, with every verdict signed."
-            yield f"Signed heads outside the database rule out a cut within the first {vouched:,}."
-    yield f"This was checked against {amr}."
+            length, signed_length = check_ledger(amr, keys)
+            yield f"The ledger verifies: its {length:,} entries form an unbroken chain, and every verdict is signed."
+            yield (
+                f"Signed checkpoints outside the database show that none of the first {signed_length:,} entries has "
+                "been removed."
+            )
+    yield f"This check used {amr}."
 
 
 def _check_target(target: str, keys: list["PublicKey"], replay: Replay, amr: Slice | None) -> Iterator[str]:
@@ -118,12 +125,12 @@ def _check_output(storage: Storage, url: str, keys: list["PublicKey"], amr: Slic
     if not policy:
         yield "It is unaudited: nothing has checked that it is right."
     else:
-        yield from weakest_promises((stage for attempt in manifest.attempts for stage in attempt.stages), policy)
+        yield from describe_checks((stage for attempt in manifest.attempts for stage in attempt.stages), policy)
         yield TRUST_WORDS[manifest.trust]
     if not checked.provenance_checked:
-        yield f"Its provenance was not checked: {manifest.provenance} is not there."
+        yield f"The files that its traces need were not checked: {manifest.provenance} is not there."
     if amr and check_in_ledger(amr, checked):
-        yield "The ledger's chain still reaches the head that the manifest carries."
+        yield "The ledger still has every entry that it had when this output was published."
 
 
 def _check_evidence(storage: Storage, url: str, keys: list["PublicKey"], replay: Replay) -> Iterator[str]:
@@ -145,26 +152,29 @@ def _check_evidence(storage: Storage, url: str, keys: list["PublicKey"], replay:
     yield {
         "none": f"This evidence is marked unproven: {verdict.worker} is a suspect, and no trial has convicted it.",
         "trial": f"{verdict.worker} was convicted. {trial_words(index.trial)}",
-        "malformed": f"{verdict.worker} was convicted, since it vouched for a malformed file.",
+        "malformed": f"{verdict.worker} was convicted, since it handed in a malformed file, which no honest run makes.",
         "witness": f"{verdict.worker} was convicted without a trial, as another worker gave the auditor's output.",
     }[index.proof]
     yield BASIS_WORDS[index.rests_on]
     program = ROLES[evidence.finding.stage]
-    yield "A replay here gave the auditor's output too." if replays else f"The {program} was not run; --replay runs it."
+    if replays:
+        yield f"The {program} was run again here, and gave the auditor's output too."
+    else:
+        yield f"The {program} was not run here. To check the auditor's output yourself, add `--replay`."
     if index.differences:
-        yield from _listed(index.differences)
+        yield from _list_differences(index.differences)
 
 
-def _listed(differences: Differences) -> Iterator[str]:
+def _list_differences(differences: Differences) -> Iterator[str]:
     def text(row: bytes) -> str:
         return row.decode(errors="replace")
 
-    altered = [f"{text(right)}  ->  {text(wrong)}" for right, wrong in differences.altered]
+    altered = [f"{text(right)}  became  {text(wrong)}" for right, wrong in differences.altered]
     for kind, count, rows in (
         ("dropped", differences.dropped_count, list(map(text, differences.dropped))),
         ("altered", differences.altered_count, altered),
         ("invented", differences.invented_count, list(map(text, differences.invented))),
     ):
         if count:
-            yield f"{count:,} {kind}{', such as' if count > _LISTED_ROWS else ''}:"
+            yield f"The worker {kind} {plural(count, 'line')}{', such as' if count > _LISTED_ROWS else ''}:"
             yield from (f"  {row}" for row in rows[:_LISTED_ROWS])

@@ -1,26 +1,29 @@
-"""amr workers: how workers stand, what they have touched, and their quarantine and release."""
+"""amr workers: each worker's standing, the outputs that hold its work, and its quarantine and release."""
 
 import getpass
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
-import msgspec
 import typer
+from msgspec.structs import asdict
 from typer import Option
 
 from airflow_amr.model.errors import UsageError
+from airflow_amr.model.wording import STANDING_WORDS, printable
 from airflow_amr.slice import Settings, Slice
 
 workers = typer.Typer(invoke_without_command=True)
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Name = Annotated[str, typer.Argument(help="The worker's name, as `amr workers` lists it.")]
+By = Annotated[str | None, Option(help="Who decided. By default, you.")]
 _LISTED_DATASETS = 10
 
 
 @workers.callback()
 def list_workers(context: typer.Context, as_json: AsJson = False) -> None:
-    """List workers' standing, and the datasets that suspects and quarantined workers have touched."""
+    """List each worker as trusted, suspect or quarantined, with the outputs that hold untrusted workers' work."""
     if context.invoked_subcommand is not None:
         return
     with Slice(Settings.from_environment(), existing=True) as amr:
@@ -29,72 +32,71 @@ def list_workers(context: typer.Context, as_json: AsJson = False) -> None:
 
 
 @workers.command()
-def show(name: str, as_json: AsJson = False) -> None:
-    """Show one worker's history, the evidence against it, and every dataset that it has touched."""
+def show(name: Name, as_json: AsJson = False) -> None:
+    """Show one worker's history, the evidence against it, and every output that holds its work."""
     with Slice(Settings.from_environment(), existing=True) as amr:
         if not (found := _gather(amr, name)):
-            raise UsageError(f"There is no worker named {name} in {amr}. `amr workers` lists them.")
+            raise UsageError(f"No worker named {name} is known in {amr}. `amr workers` lists those that are.")
     _print(found[0] if as_json else None, _details(found[0], None))
 
 
 @workers.command()
 def quarantine(
-    name: str,
+    name: Name,
     reason: Annotated[str, Option("--reason", "--why", help="Why it must get no tasks.")],
-    by: Annotated[str | None, Option(help="Who decided. By default, you.")] = None,
+    by: By = None,
     as_json: AsJson = False,
 ) -> None:
-    """Give a worker no more tasks until it is released. This is recorded with who and why."""
-    from airflow_amr.history import standing
-
-    who = getpass.getuser() if by is None else by
-    with Slice(Settings.from_environment(), existing=True) as amr:
-        standing.quarantine(amr, name, who, reason)
-        _print(_gather(amr, name)[0] if as_json else None, iter([f"{who} quarantined {name}: {reason}"]))
+    """Give a worker no more tasks until it is released. The ledger records who decided, and why."""
+    _change_standing(name, by, reason, as_json, release=False)
 
 
 @workers.command()
 def release(
-    name: str,
+    name: Name,
     reason: Annotated[str, Option("--reason", "--why", help="Why it can be trusted again.")] = "no reason was given",
-    by: Annotated[str | None, Option(help="Who decided. By default, you.")] = None,
+    by: By = None,
     as_json: AsJson = False,
 ) -> None:
-    """Trust a quarantined or suspect worker again. The release is recorded with who and why."""
+    """Trust a quarantined or suspect worker again. The ledger records who decided, and why."""
+    _change_standing(name, by, reason, as_json, release=True)
+
+
+def _change_standing(name: str, by: str | None, reason: str, as_json: bool, *, release: bool) -> None:
     from airflow_amr.history import standing
 
+    change, verb = (standing.release, "released") if release else (standing.quarantine, "quarantined")
     who = getpass.getuser() if by is None else by
     with Slice(Settings.from_environment(), existing=True) as amr:
-        standing.release(amr, name, who, reason)
-        _print(_gather(amr, name)[0] if as_json else None, iter([f"{who} released {name}: {reason}"]))
+        change(amr, name, who, reason)
+        _print(_gather(amr, name)[0] if as_json else None, [f"{who} {verb} {name}: {reason}"])
 
 
-def _print(for_programs: object, for_people: Iterator[str]) -> None:
-    from airflow_amr.model.wording import printable
-
+def _print(for_programs: object, for_people: Iterable[str]) -> None:
     print("\n".join(map(printable, for_people)) if for_programs is None else json.dumps(for_programs))
 
 
 def _gather(amr: Slice, name: str | None) -> list[dict[str, Any]]:
     from airflow_amr.driver.recovery import catch_up
-    from airflow_amr.history import standing
+    from airflow_amr.ledger import datasets
+    from airflow_amr.ledger.workers import events, everyone, evidence
 
     catch_up(amr)
     found = []
-    for worker in (each for each in standing.workers_of(amr) if name in (None, each.name)):
-        touched = standing.affected(amr, worker.name) if name or worker.standing != "trusted" else []
-        history = standing.history(amr, worker.name)
-        details = {
-            "since": worker.since and _time(worker.since),
-            "history": [msgspec.structs.asdict(event) | {"time": _time(event.time)} for event in history],
-            "evidence": standing.evidence_against(amr, worker.name),
-            "datasets": [
-                {"output": each.dataset.output, "job": each.dataset.job_id, "direct": each.direct}
-                | {"replaced": each.dataset.replaced is not None}
-                for each in touched
-            ],
-        }
-        found.append(msgspec.structs.asdict(worker) | details)
+    with amr.ledger.reading() as db:
+        for worker in (each for each in everyone(db) if name in (None, each.name)):
+            affected = datasets.affected_by(db, worker.name) if name or worker.standing != "trusted" else []
+            details = {
+                "since": worker.since and _time(worker.since),
+                "history": [asdict(event) | {"time": _time(event.time)} for event in events(db, worker.name)],
+                "evidence": evidence(db, worker.name),
+                "datasets": [
+                    {"output": each.dataset.output, "job": each.dataset.job_id, "direct": each.direct}
+                    | {"replaced": each.dataset.replaced is not None}
+                    for each in affected
+                ],
+            }
+            found.append(asdict(worker) | details)
     return found
 
 
@@ -104,7 +106,7 @@ def _time(seconds: float) -> str:
 
 def _table(amr: Slice, found: list[dict[str, Any]]) -> Iterator[str]:
     if not found:
-        yield f"No worker has run a task in {amr}, outside a drill."
+        yield f"No worker has run a task for a job that uses {amr}. Drills do not count."
         return
     width = max(len("worker"), *(len(each["name"]) for each in found))
     yield f"{'worker':{width}}  standing     attempts  wrong"
@@ -115,16 +117,16 @@ def _table(amr: Slice, found: list[dict[str, Any]]) -> Iterator[str]:
         yield ""
         yield from _details(worker, _LISTED_DATASETS)
     yield ""
-    yield f"These are the workers of {amr}."
+    yield f"This list covers the jobs that use {amr}. Drills do not count."
 
 
 def _details(worker: dict[str, Any], most_datasets: int | None) -> Iterator[str]:
-    yield f"{worker['name']}: {worker['standing']}"
+    yield f"{worker['name']}: {worker['standing']}. {STANDING_WORDS.get(worker['standing'], '')}".rstrip()
     for event in worker["history"]:
         yield f"  {event['time']}  {event['standing']}, by {event['actor']}: {event['reason']}"
-    yield from (f"  evidence  {url}" for url in worker["evidence"])
+    yield from (f"  Evidence: {url}" for url in worker["evidence"])
     for dataset in (listed := worker["datasets"][:most_datasets]):
-        kind, note = "touched " if dataset["direct"] else "derived ", ", since replaced" * dataset["replaced"]
-        yield f"  {kind}  {dataset['output']} (job {dataset['job']}{note})"
+        kind = "Holds its work" if dataset["direct"] else "Made from its work"
+        yield f"  {kind}: {dataset['output']} (job {dataset['job']}{', since replaced' * dataset['replaced']})"
     if more := len(worker["datasets"]) - len(listed):
-        yield f"  ... and {more:,} more datasets: see `amr workers show {worker['name']}`"
+        yield f"  ... and {more:,} more outputs: see `amr workers show {worker['name']}`"

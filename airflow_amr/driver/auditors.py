@@ -26,6 +26,9 @@ log = logging.getLogger(__name__)
 sizing = logging.getLogger(f"{__name__}.sizing")
 
 _TRIES = 3
+# Rough, and on the slow side: an estimate that is too high only asks for another auditor.
+_SECONDS_PER_STAGE, _SCAN_SHARE = 0.1, 0.2
+_REPLAYED_PER_DRAW = 5  # x units and x rows, twice over, and x consecutive units
 
 
 class AuditorGroup:
@@ -132,11 +135,6 @@ class AuditorGroup:
     def cancel(self) -> None:
         while self.busy:
             self.busy.popitem()[1].cancel()
-
-
-# Rough, and on the slow side: an estimate that is too high only asks for another auditor.
-_SECONDS_PER_STAGE, _SCAN_SHARE = 0.1, 0.2
-_REPLAYED_PER_DRAW = 5  # x units and x rows, twice over, and x consecutive units
 
 
 def audit_seconds(attempt: Attempt, policy: Policy, doubts: Doubts) -> float:

@@ -1,4 +1,4 @@
-"""Rule 2: what follows for a worker whose attempt was wrong. A drill's blame stays within its job.
+"""What follows for a worker whose attempt was wrong. A drill's blame stays within its job.
 
 It is a suspect at once, with evidence that is marked unproven. It is convicted by a trial, or by a malformed file under
 its own receipt. It is cleared if the job shows that its program, and not the worker, is the cause.
@@ -9,18 +9,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from airflow_amr.driver.tracking import TrackedJob
-from airflow_amr.evidence import (
-    Proof,
-    WrongAttempt,
-    write_evidence,
-)
+from airflow_amr.evidence import Proof, WrongAttempt, write_evidence
 from airflow_amr.ledger import attempts, datasets, keys, workers
 from airflow_amr.model.conviction import TrialRun, outcome, trial_words
 from airflow_amr.model.errors import DamagedError
 from airflow_amr.model.plan import Attempt, Blame
 
 log = logging.getLogger(__name__)
-alarm = logging.getLogger(f"{__name__}.capacity")
+capacity = logging.getLogger(f"{__name__}.capacity")
 
 _LOGGED_DATASETS = 20
 
@@ -32,7 +28,7 @@ def _is_malformed(attempt: Attempt) -> bool:
 
 
 def _wrong_by_worker(everything: Iterable[Attempt], trials: Trials) -> dict[str, list[Attempt]]:
-    """The first of each worker's is the one that its evidence and its trial are about. More trials, more chances."""
+    """A worker's evidence and its one trial are about its first. Each further trial could convict it by chance."""
 
     def strength(attempt: Attempt) -> tuple[bool, ...]:
         has_files = bool(attempt.verdict and attempt.verdict.kept_files)
@@ -162,13 +158,13 @@ def _convict(job: TrackedJob, wrong: Sequence[Attempt], evidence: str, reason: s
             "%s %s.", each.dataset.output, "holds work by that worker" if each.direct else "was made from its work"
         )
     if len(current) > _LOGGED_DATASETS:
-        log.warning("`amr workers show %s` lists all %d such datasets.", worker, len(current))
+        log.warning("`amr workers show %s` lists all %d such outputs.", worker, len(current))
     _warn_if_few_are_left(job.amr.engine.workers(), quarantined)
 
 
 def _warn_if_few_are_left(available: frozenset[str] | None, quarantined: frozenset[str]) -> None:
     if available is not None and len(left := available - quarantined) < 2:
-        alarm.error(
+        capacity.error(
             "The workers in quarantine get no tasks, which leaves %s. "
             "Add workers, or release one with `amr workers release NAME`.",
             f"only {min(left)}, so a task that it gets wrong cannot be run again" if left else "no worker at all",

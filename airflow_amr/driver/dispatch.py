@@ -29,7 +29,7 @@ from airflow_amr.storage.formats import input_format
 
 log = logging.getLogger(__name__)
 
-_MOST_WORDS_BYTES = 1 << 20
+_MOST_STDERR_BYTES = 1 << 20
 MAX_LIVE_WAVES = 3
 
 
@@ -150,13 +150,14 @@ class Dispatcher:
                 # The seed is drawn only now that the worker is committed, and stored so that no retry draws again.
                 values |= {"receipt_digest": ended.receipt, "seed": secrets.token_hex(32)}
                 values["units"] = receipt.stages[0].units if receipt.stages else 0
-                values |= self._programs_words(order, receipt)
+                values |= self._stderr_and_counters(order, receipt)
         reason = printable(job.plan.owner.advise(reason))
         with job.writing() as db:
             entry = chain.append(db, sealed) if sealed else None
             attempt = job.update(db, attempt, state=state, reason=reason, receipt_entry=entry, **values)
         if state != "unaudited":
-            log.warning("%s on %s is %s: %s", attempt.name, ended.worker or "no worker", state, attempt.reason)
+            ending = "failed" if state == "failed" else f"is {state}"
+            log.warning("%s on %s %s: %s", attempt.name, ended.worker or "no worker", ending, attempt.reason)
         if failure:
             self._check_reported_failure(order, failure)
 
@@ -167,11 +168,11 @@ class Dispatcher:
         result = open_result(self._job.amr.storage, order.job, order.folder, receipt.stages[-1])
         return {"partitions": encode_partitions(result.receipt)}
 
-    def _programs_words(self, order: Order, receipt: Receipt) -> dict[str, object]:
-        """Their stderr and counters. These are only for people to read, so one that is damaged is left out."""
+    def _stderr_and_counters(self, order: Order, receipt: Receipt) -> dict[str, object]:
+        """These are only for people to read, so one that is damaged is left out."""
 
         def read(blob: Blob) -> bytes:
-            return read_small(self._job.amr.storage, f"{order.folder}/{blob.digest}", blob.digest, _MOST_WORDS_BYTES)
+            return read_small(self._job.amr.storage, f"{order.folder}/{blob.digest}", blob.digest, _MOST_STDERR_BYTES)
 
         found: dict[str, object] = {}
         if receipt.stderr:
@@ -183,11 +184,11 @@ class Dispatcher:
         return found
 
     def _check_reported_failure(self, order: Order, failure: Failure) -> None:
-        """A worker says that its input let it down. That is believed only if we find the same."""
+        """A worker says that its input was at fault. That is believed only if we find the same."""
         try:
             if order.split and failure.kind != "program":
                 check_unchanged(self._job.amr.storage, order.split.file)
-            if order.split and failure.kind == "usage":  # such as an over-long line, which no rerun would mend
+            if order.split and failure.kind == "usage":  # such as an over-long line, which no rerun would fix
                 deque(input_format(self._job.amr.storage, order.job.recipe.input_format).read(order.split), 0)
             for segment in (order.job.bundle_file, *order.segments) if failure.kind == "damaged-input" else ():
                 if segment.url == failure.url:

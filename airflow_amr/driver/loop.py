@@ -257,7 +257,7 @@ class _Loop:
         blame.settle(job)
 
     def _resume(self) -> None:
-        """An earlier driver gave up, and the cause may have been mended since. What it found in that way is dropped."""
+        """An earlier driver gave up, and the cause may have been fixed since. Attempts that it spoilt do not count."""
         job = self._job
         with job.writing() as db:
             jobs.update(db, job.id, message="")

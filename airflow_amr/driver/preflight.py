@@ -99,7 +99,7 @@ def forecast(
     chosen = sorted({chosen[step * (len(chosen) - 1) // (SAMPLED_FILES - 1)] for step in range(SAMPLED_FILES)})
     orders = [Order(job, task_name("map", index), 0, splits[index]).given(credentials) for index in chosen]
     runs = [
-        _SampleRun(order, "map", _Start(storage, job.recipe, splits[index]), files, scratch)
+        _SampleRun(order, "map", _FirstBatch(storage, job.recipe, splits[index]), files, scratch)
         for order, index in zip(orders, chosen, strict=True)
     ]
     forecasts = []
@@ -112,12 +112,12 @@ def forecast(
         if not all(run.result for run in runs):
             break
     else:
-        if misfit := _misfit(job, runs, scratch):
-            forecasts[-1] = msgspec.structs.replace(forecasts[-1], audit="failed", why=misfit, differences=None)
+        if refusal := _why_unpublishable(job, runs, scratch):
+            forecasts[-1] = msgspec.structs.replace(forecasts[-1], audit="failed", why=refusal, differences=None)
     return forecasts
 
 
-def _misfit(job: Job, last: Sequence["_SampleRun"], scratch: Path) -> str:
+def _why_unpublishable(job: Job, last: Sequence["_SampleRun"], scratch: Path) -> str:
     """Why publishing would refuse the rows that the last stage printed. Empty if it would not."""
     try:
         for segment in (segment for run in last if run.result for segment in run.result.segments()):
@@ -144,7 +144,7 @@ def _next_runs(stage: Stage, earlier: Sequence["_SampleRun"]) -> list["_SampleRu
     ]
 
 
-class _Start(SplitInput):
+class _FirstBatch(SplitInput):
     """A split's first batch of records."""
 
     def streams(self) -> Iterator[Iterator[Batch]]:

@@ -7,7 +7,7 @@ from airflow_amr.ledger.datasets import DatasetRecord
 from airflow_amr.model.conviction import TrialRun, trial_words
 from airflow_amr.model.plan import Attempt, JobRecord
 from airflow_amr.model.value import Value
-from airflow_amr.model.verdict import TRUST_WORDS, weakest_promises
+from airflow_amr.model.verdict import TRUST_WORDS, describe_checks
 from airflow_amr.slice import Slice
 
 
@@ -37,9 +37,8 @@ class Report(Value):
 
     @property
     def drill_went_unnoticed(self) -> bool:
-        drill = self.record.plan.job.drill
-        alarms = (each for each in self.attempts if each.state in ("wrong", "damaged"))
-        return drill is not None and self.published and not any(each.worker in drill.workers for each in alarms)
+        drill, states = self.record.plan.job.drill, ((each.worker, each.state) for each in self.attempts)
+        return drill is not None and self.published and drill.went_unnoticed(states)
 
     @property
     def evidence(self) -> list[str]:
@@ -57,12 +56,12 @@ class Report(Value):
 
     @property
     def what_was_checked(self) -> list[str]:
-        """Rule 4 for a published job, as sentences."""
+        """For a published job, as sentences."""
         if not (policy := self.record.policy):
             return ["The output is unaudited: nothing has checked that it is right."]
         passed = [each.verdict for each in self.attempts if each.verdict and each.state == "passed"]
         findings = (finding for verdict in passed for finding in verdict.stages)
-        return [*weakest_promises(findings, policy), TRUST_WORDS[self.record.plan.trust]]
+        return [*describe_checks(findings, policy), TRUST_WORDS[self.record.plan.trust]]
 
     @property
     def blame(self) -> list[str]:

@@ -68,7 +68,7 @@ from airflow_amr.support.signing import Envelope, PublicKey, SigningKey, require
 
 Basis = Literal["worker-key", "master"]
 BASIS_WORDS: dict[Basis, str] = {
-    "worker-key": "The worker signed its receipt with its own key, so it cannot deny that the output is its work.",
+    "worker-key": "The worker signed for this output with its own key, so it cannot deny that the output is its work.",
     "master": (
         "The worker has no signing key of its own, so the link between it and this output rests on the engine's "
         "record of who ran the task."

@@ -15,7 +15,8 @@ from airflow_amr.model.value import Stage, Value
 from airflow_amr.model.verdict import Verdict
 from airflow_amr.support.signing import unseal
 
-MISHAPS = ("failed", "lost")
+UNSUCCESSFUL = (*FINDINGS, "failed", "lost")
+"""The most serious first."""
 
 
 class AttemptRow(Value):
@@ -35,7 +36,7 @@ class AttemptRow(Value):
         return attempt_name(self.task, self.number)
 
 
-class Tally(Value):
+class AttemptGroup(Value):
     """A job's attempts that share a state, a worker and the methods of their audit."""
 
     state: AttemptState
@@ -53,8 +54,8 @@ class Tally(Value):
     """Where one of their verdicts is in the chain."""
 
 
-class Promise(Value):
-    """What the accepted attempts that were audited in one way rule out."""
+class StageSummary(Value):
+    """What the audit checked, for those of a stage's accepted attempts that it checked in the same way."""
 
     stage: Stage
     method: str
@@ -73,7 +74,7 @@ def _rows(db: Connection, query: sa.Select[Any]) -> list[AttemptRow]:
     return [AttemptRow(**row) for row in db.execute(query).mappings()]
 
 
-def tallies(db: Connection, job_id: str) -> list[Tally]:
+def groups(db: Connection, job_id: str) -> list[AttemptGroup]:
     each = attempts.c
     query = sa.select(
         each.state,
@@ -90,7 +91,7 @@ def tallies(db: Connection, job_id: str) -> list[Tally]:
         sa.func.max(each.verdict_entry),
     )
     rows: Iterable[Sequence[Any]] = db.execute(query.where(each.job_id == job_id).group_by(*query.selected_columns[:3]))
-    return [Tally(*row) for row in rows]
+    return [AttemptGroup(*row) for row in rows]
 
 
 def page(db: Connection, job_id: str, limit: int, skip: int = 0) -> list[AttemptRow]:
@@ -103,12 +104,11 @@ def of_tasks(db: Connection, job_id: str, tasks: Sequence[str]) -> list[AttemptR
     return _rows(db, query.order_by(attempts.c.task, attempts.c.number))
 
 
-def troubled(db: Connection, job_id: str, limit: int, skip: int = 0) -> list[AttemptRow]:
-    """Those that went amiss, the gravest first."""
-    states = (*FINDINGS, *MISHAPS)
-    gravity = sa.case({state: rank for rank, state in enumerate(states)}, value=attempts.c.state)
-    query = _ROWS.where(attempts.c.job_id == job_id, attempts.c.state.in_(states))
-    query = query.order_by(attempts.c.blame == "", gravity, attempts.c.task, attempts.c.number)
+def unsuccessful(db: Connection, job_id: str, limit: int, skip: int = 0) -> list[AttemptRow]:
+    """Those with blame first, then the most serious."""
+    severity = sa.case({state: rank for rank, state in enumerate(UNSUCCESSFUL)}, value=attempts.c.state)
+    query = _ROWS.where(attempts.c.job_id == job_id, attempts.c.state.in_(UNSUCCESSFUL))
+    query = query.order_by(attempts.c.blame == "", severity, attempts.c.task, attempts.c.number)
     return _rows(db, query.limit(limit).offset(skip))
 
 
@@ -135,26 +135,28 @@ def replaced(db: Connection, job_id: str) -> list[AttemptRow]:
     return [row for row in rows if row.state in ("passed", "unaudited")]
 
 
-def promises(db: Connection, counted: Sequence[Tally], outdated: Sequence[AttemptRow]) -> list[Promise]:
-    """Rule 4 for a whole job. Attempts with the same methods have the same words, so one verdict speaks for them."""
-    alike: dict[str, list[Tally]] = defaultdict(list)
-    for tally in counted:
-        if tally.state == "passed":
-            alike[tally.methods].append(tally)
-    found: dict[str, Promise] = {}
-    for methods, group in sorted(alike.items()):
+def stage_summaries(
+    db: Connection, job_groups: Sequence[AttemptGroup], outdated: Sequence[AttemptRow]
+) -> list[StageSummary]:
+    """Attempts with the same methods have the same description, so only one of their verdicts is decoded."""
+    alike: dict[str, list[AttemptGroup]] = defaultdict(list)
+    for group in job_groups:
+        if group.state == "passed":
+            alike[group.methods].append(group)
+    found: dict[str, StageSummary] = {}
+    for methods, same in sorted(alike.items()):
         gone = [row for row in outdated if row.state == "passed" and row.methods == methods]
-        tasks = sum(each.count for each in group) - len(gone)
-        units = sum(each.units for each in group) - sum(row.units for row in gone)
-        replayed = sum(each.replayed for each in group) - sum(row.replayed for row in gone)
-        latest = max(each.verdict_entry or 0 for each in group)
+        tasks = sum(each.count for each in same) - len(gone)
+        units = sum(each.units for each in same) - sum(row.units for row in gone)
+        replayed = sum(each.replayed for each in same) - sum(row.replayed for row in gone)
+        latest = max(each.verdict_entry or 0 for each in same)
         sealed = db.execute(sa.select(chain.c.envelope).where(chain.c.position == latest)).scalar_one()
         verdict = unseal(sealed, Verdict, None)
         for stage in verdict.stages if tasks else ():
-            words = stage.promise(verdict.policy)
-            so_far = found.get(words) or Promise(stage.stage, stage.method, words, 0, stage.unit, 0, 0)
+            words = stage.describe_check(verdict.policy)
+            so_far = found.get(words) or StageSummary(stage.stage, stage.method, words, 0, stage.unit, 0, 0)
             counts = ((so_far.units or 0) + units, (so_far.replayed or 0) + replayed)
-            found[words] = Promise(
+            found[words] = StageSummary(
                 stage.stage,
                 stage.method,
                 words,
@@ -162,7 +164,7 @@ def promises(db: Connection, counted: Sequence[Tally], outdated: Sequence[Attemp
                 stage.unit,
                 *((None, None) if stage.stage == "combine" else counts),
             )
-    return sorted(found.values(), key=lambda promise: ("map", "combine", "reduce").index(promise.stage))
+    return sorted(found.values(), key=lambda summary: ("map", "combine", "reduce").index(summary.stage))
 
 
 def findings_on(db: Connection, worker: str, dag_ids: Collection[str], limit: int) -> list[tuple[str, AttemptRow]]:

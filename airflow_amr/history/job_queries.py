@@ -12,6 +12,7 @@ from airflow_amr.model.plan import JobState
 from airflow_amr.model.value import Value
 from airflow_amr.model.verdict import Policy, Trust
 
+DAY = 86_400
 FINDINGS = ("wrong", "damaged", "unverifiable")
 """The verdicts other than a pass."""
 
@@ -53,7 +54,7 @@ class Selection(Value):
         kinds: dict[Kind, sa.ColumnElement[bool]] = {
             "": sa.true(),
             "unpublished": jobs.c.state.in_(("blocked", "failed")),
-            "findings": has_attempt(attempts.c.state.in_(FINDINGS)),
+            "findings": _has_attempt(attempts.c.state.in_(FINDINGS)),
             "running": jobs.c.state.in_(("running", "staged")),
             "published": jobs.c.state == "published",
             "unaudited": jobs.c.policy.is_(None),
@@ -73,7 +74,7 @@ _SEARCHED = ("name", "output")
 _ROWS = sa.select(*(jobs.c[name] for name in JobRow.__struct_fields__))
 
 
-def has_attempt(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+def _has_attempt(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
     return sa.exists().where(attempts.c.job_id == jobs.c.id, condition).correlate(jobs)
 
 
@@ -124,9 +125,6 @@ def message(db: Connection, job_id: str) -> str:
 def total(column: Any, kind: type[sa.types.TypeEngine[Any]] = sa.BigInteger) -> sa.ColumnElement[Any]:
     """A sum that is never null, nor PostgreSQL's decimal."""
     return sa.cast(sa.func.coalesce(sa.func.sum(column), 0), kind)
-
-
-DAY = 86_400
 
 
 class Activity(Value, omit_defaults=False):

@@ -1,4 +1,8 @@
-"""Jobs, what each read, and the datasets between them, from the ledger alone."""
+"""Jobs, what each read, and the datasets between them, from the ledger alone.
+
+`amr lineage` lists every file that a job read, as a `Source`. A page must stay quick for a job with very many files, so
+its `SourceGroup`s are counted by the database.
+"""
 
 import os
 
@@ -11,6 +15,8 @@ from airflow_amr.ledger.tables import job_inputs, jobs
 from airflow_amr.model.manifest import folder_of_dataset
 from airflow_amr.model.value import Value
 
+_LISTED_FILES = 3
+
 
 class Source(Value, omit_defaults=False):
     """A dataset that a job read, or a file that is in none."""
@@ -22,7 +28,7 @@ class Source(Value, omit_defaults=False):
     replaced: bool = False
 
 
-class Step(Value):
+class JobLineage(Value):
     job: str
     name: str
     dag_id: str
@@ -40,32 +46,32 @@ def latest_run(db: Connection, dag_id: str) -> str | None:
     return db.execute(newest_first.limit(1)).scalar()
 
 
-def of_run(db: Connection, dag_id: str, run_id: str) -> list[Step]:
+def of_run(db: Connection, dag_id: str, run_id: str) -> list[JobLineage]:
     """In order of submission, so each comes after those that it read."""
-    return _steps(db, (jobs.c.dag_id == dag_id) & (jobs.c.run_id == run_id))
+    return _lineages(db, (jobs.c.dag_id == dag_id) & (jobs.c.run_id == run_id))
 
 
-def behind(db: Connection, dataset: DatasetRecord) -> list[Step]:
+def behind(db: Connection, dataset: DatasetRecord) -> list[JobLineage]:
     """The dataset's job, and every job upstream of it."""
     found: set[str] = set()
     wanted = {dataset.job_id}
     while wanted:
         found |= wanted
-        steps = _steps(db, jobs.c.id.in_(wanted))
-        wanted = {source.job for step in steps for source in (*step.inputs, *step.side_files) if source.job} - found
-    return _steps(db, jobs.c.id.in_(found))
+        lineages = _lineages(db, jobs.c.id.in_(wanted))
+        wanted = {source.job for job in lineages for source in (*job.inputs, *job.side_files) if source.job} - found
+    return _lineages(db, jobs.c.id.in_(found))
 
 
-def _steps(db: Connection, condition: sa.ColumnElement[bool]) -> list[Step]:
+def _lineages(db: Connection, condition: sa.ColumnElement[bool]) -> list[JobLineage]:
     columns = (jobs.c[name] for name in ("id", "name", "dag_id", "run_id", "task_id", "state", "output"))
     rows = db.execute(sa.select(*columns).where(condition).order_by(jobs.c.submitted)).all()
-    steps = []
+    lineages = []
     for job, name, dag_id, run_id, task_id, state, output in rows:
         inputs, side_files = (_sources(db, job, use) for use in (job_inputs.c.is_input, job_inputs.c.is_side_file))
-        steps.append(
-            Step(job, name, dag_id, run_id, task_id, state, inputs, side_files, output, datasets.named(db, job))
+        lineages.append(
+            JobLineage(job, name, dag_id, run_id, task_id, state, inputs, side_files, output, datasets.named(db, job))
         )
-    return steps
+    return lineages
 
 
 def _sources(db: Connection, job_id: str, use: sa.ColumnElement[bool]) -> list[Source]:
@@ -79,9 +85,6 @@ def _sources(db: Connection, job_id: str, use: sa.ColumnElement[bool]) -> list[S
             folder = folder_of_dataset(url)
             sources[digest] = Source(folder, digest, made.job_id if made else "", bool(made and made.replaced))
     return list(sources.values())
-
-
-_LISTED_FILES = 3
 
 
 class SourceGroup(Value):

@@ -15,7 +15,7 @@ class Readiness(NamedTuple):
     output: str
     digest: str
     """Of the dataset that the ledger has there, if it has one."""
-    lack: str
+    why_not: str
     """Why that will not do. Empty if it will."""
 
 
@@ -28,10 +28,10 @@ def readiness(amr: Slice, path: str, accountability: float, tamper_rate: float) 
             record = datasets.current_at(db, output)
         if record is None:
             return Readiness(output, "", "no job has published anything there")
-        return Readiness(output, record.digest, _lack(amr.storage, record, accountability, tamper_rate))
+        return Readiness(output, record.digest, _why_not(amr.storage, record, accountability, tamper_rate))
 
 
-def _lack(storage: Storage, record: DatasetRecord, accountability: float, tamper_rate: float) -> str:
+def _why_not(storage: Storage, record: DatasetRecord, accountability: float, tamper_rate: float) -> str:
     if record.accountability is None:
         return "it was published without an audit"
     if not record.accountability:

@@ -1,37 +1,17 @@
-"""How workers stand across jobs, and their quarantine and release by hand. The command and the pages share these."""
+"""Quarantine and release of a worker by hand. The command and the pages share these."""
 
-from airflow_amr.ledger import datasets, workers
-from airflow_amr.ledger.datasets import Affected
-from airflow_amr.ledger.workers import Event, Worker
+from airflow_amr.ledger import workers
 from airflow_amr.model.errors import UsageError
 from airflow_amr.slice import Slice
-
-
-def workers_of(amr: Slice) -> list[Worker]:
-    with amr.ledger.reading() as db:
-        return workers.everyone(db)
-
-
-def history(amr: Slice, name: str) -> list[Event]:
-    with amr.ledger.reading() as db:
-        return workers.events(db, name)
-
-
-def evidence_against(amr: Slice, name: str) -> list[str]:
-    with amr.ledger.reading() as db:
-        return workers.evidence(db, name)
-
-
-def affected(amr: Slice, name: str) -> list[Affected]:
-    with amr.ledger.reading() as db:
-        return datasets.affected_by(db, name)
 
 
 def quarantine(amr: Slice, name: str, who: str, why: str) -> None:
     """Running jobs give it no more tasks either."""
     if not (who.strip() and why.strip()):
         raise UsageError("A quarantine is recorded with who ordered it and why. Give both.")
-    if name not in {each.name for each in workers_of(amr)} and not amr.engine.has_worker(name):
+    with amr.ledger.reading() as db:
+        known = {each.name for each in workers.everyone(db)}
+    if name not in known and not amr.engine.has_worker(name):
         raise UsageError(f"There is no worker named {name}. `amr workers` lists those that have run a task.")
     with amr.ledger.writing() as db:
         if name in workers.quarantined(db):

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 
 class AmrHook(BaseHook):
-    """Opens the slice that `amr_conn_id` names. With None, that is the embedded slice, which `amr run` uses too."""
+    """Opens the engine, storage, ledger and signing key (together, a slice) that the connection `amr_conn_id` sets up.
+
+    With None, they come from the AMR_ environment variables, as they do for `amr run`.
+    """
 
     conn_name_attr = "amr_conn_id"
     default_conn_name = None

@@ -67,13 +67,13 @@ def record_verdict(
     seconds: float,
 ) -> Attempt:
     # A file may have been found damaged while it was being audited. Only a proof that it was wrong outweighs that.
-    keeps = sa.false() if verdict.outcome == "wrong" else attempts.c.state == "damaged"
+    stays_damaged = sa.false() if verdict.outcome == "wrong" else attempts.c.state == "damaged"
     return update(
         db,
         job_id,
         attempt,
-        state=sa.case((keeps, attempts.c.state), else_=verdict.outcome),
-        reason=sa.case((keeps, attempts.c.reason), else_=reason),
+        state=sa.case((stays_damaged, attempts.c.state), else_=verdict.outcome),
+        reason=sa.case((stays_damaged, attempts.c.reason), else_=reason),
         verdict_entry=chain.append(db, sealed),
         units=verdict.stages[0].units,
         replayed=verdict.stages[0].replayed,

@@ -17,6 +17,8 @@ from airflow_amr.model.errors import MalformedError
 from airflow_amr.model.value import Value, digest_of
 from airflow_amr.support.signing import PublicKey, SigningKey, seal, unseal
 
+log = logging.getLogger(__name__)
+
 _PAGE_ENTRIES = 500
 
 
@@ -60,9 +62,6 @@ class Head(Value):
     ledger: str
     length: int
     hash: str
-
-
-log = logging.getLogger(__name__)
 
 
 def head_file(ledger: Ledger, home: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Jobs, their waves, and what the outside world has been told about them."""
+"""Jobs, their waves, and the notices that have been sent about them."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -159,13 +159,13 @@ def close_wave(db: Connection, job_id: str, wave_id: str) -> None:
     db.execute(attempts.update().where(*unended).values(state="abandoned"))
 
 
-def told(db: Connection, job_id: str) -> set[str]:
-    """What notifiers and metrics have heard of the job, so that a retry does not tell them again."""
+def notices_sent(db: Connection, job_id: str) -> set[str]:
+    """The subjects of the metrics and notifications that have been sent, so that a retry does not repeat them."""
     return set(db.execute(sa.select(notices.c.subject).where(notices.c.job_id == job_id)).scalars())
 
 
 def add_notices(db: Connection, job_id: str, subjects: Iterable[str]) -> None:
-    if rows := [{"job_id": job_id, "subject": subject} for subject in set(subjects) - told(db, job_id)]:
+    if rows := [{"job_id": job_id, "subject": subject} for subject in set(subjects) - notices_sent(db, job_id)]:
         db.execute(notices.insert(), rows)
 
 

@@ -43,7 +43,7 @@ def replace(db: Connection, worker: str, key: PublicKey) -> None:
     """From now on only this key speaks for the worker. Evidence carries its own copy of an older one."""
     others = sa.select(keys.c.holder).where(keys.c.id == key.id, keys.c.holder != worker)
     if (holder := db.execute(others).scalar()) is not None:
-        raise UsageError(f"That key is already {holder or 'the slice'}'s. Make one for each node with `amr key new`.")
+        raise UsageError(f"That key is already {holder or 'the auditor'}'s. Make one for each node with `amr key new`.")
     db.execute(keys.delete().where(keys.c.holder == worker))
     make_current(db, worker, key)
 

@@ -92,8 +92,8 @@ def trust_if_proven(db: Connection, worker: str, job_id: str) -> bool:
 def everyone(db: Connection) -> list[Worker]:
     """Every worker that has run an attempt or has a standing, by name. Drills do not count."""
     wrong = sa.func.sum(sa.case((attempts.c.state == "wrong", 1), else_=0))
-    tallies = _real_attempts(attempts.c.worker, sa.func.count(), wrong).group_by(attempts.c.worker)
-    counts = {name: (total, int(bad)) for name, total, bad in db.execute(tallies) if name}
+    by_worker = _real_attempts(attempts.c.worker, sa.func.count(), wrong).group_by(attempts.c.worker)
+    counts = {name: (total, int(bad)) for name, total, bad in db.execute(by_worker) if name}
     changes = db.execute(sa.select(worker_events).order_by(worker_events.c.id))
     latest = {row.worker: (row.standing, row.time, row.reason) for row in changes}
     return [

@@ -1,10 +1,6 @@
 """Errors, sorted by what the reader should do about them. Code tells them apart by type, never by text."""
 
 import traceback
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    pass
 
 
 class AmrError(Exception):
@@ -36,7 +32,7 @@ class ProgramAtFaultError(AuditError):
 
 
 class OutageError(AmrError):
-    """Storage, the ledger or the cluster let us down. Nobody is blamed, and trying again may help."""
+    """Storage, the ledger or the cluster failed. Nobody is blamed, and trying again may help."""
 
 
 class InternalError(AmrError):

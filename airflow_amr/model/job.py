@@ -1,6 +1,6 @@
 """A submitted job, the orders that its tasks are given, and the drill that it may carry."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta
@@ -35,8 +35,8 @@ MISBEHAVIOURS = {
     "cheating-combiner": Misbehaviour(("combine",), "alters what the combiner printed"),
     "ignore-map": Misbehaviour(("reduce",), "leaves out one map's output"),
     "swap-files": Misbehaviour(_ANY, "swaps its output for another after reporting it"),
-    "forged-receipt": Misbehaviour(_ANY, "alters values, and signs the receipt with a key that is not its own"),
-    "stale-receipt": Misbehaviour(_ANY, "hands in a receipt for an earlier job"),
+    "forged-receipt": Misbehaviour(_ANY, "alters values, and signs its report with a key that is not its own"),
+    "stale-receipt": Misbehaviour(_ANY, "hands in its report from an earlier job"),
     "hostile-file": Misbehaviour(_ANY, "hands in a file that is made to crash its reader"),
     "hostile-path": Misbehaviour(_ANY, "leaves a link or a folder in place of its output"),
     "collude": Misbehaviour(_ANY, "alters the same values as every other worker in the drill"),
@@ -73,6 +73,10 @@ class Drill(Value):
     @property
     def target(self) -> Stage:
         return self.stage or MISBEHAVIOURS[self.misbehaviour].stages[0]
+
+    def went_unnoticed(self, attempts: Iterable[tuple[str, str]]) -> bool:
+        """Whether no alarm fired, given the worker and the state of each of the job's attempts."""
+        return not any(worker in self.workers and state in ("wrong", "damaged") for worker, state in attempts)
 
     def check(self, recipe: Recipe, is_replayed: bool) -> None:
         """Refuse a drill that could not happen in this job, or whose tampering could be published."""

@@ -9,7 +9,6 @@ import msgspec
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.receipt import Reading, StageReceipt
 from airflow_amr.model.value import ROLES, Blob, Stage, Value
-from airflow_amr.model.wording import plural
 
 Outcome = Literal["passed", "wrong", "damaged", "unverifiable"]
 ReplayMode = Literal["confined", "unconfined", "off"]
@@ -106,7 +105,7 @@ class StageFinding(Value, rename={"provenance": "trail"}):
     def unit(self) -> str:
         return "record" if self.stage == "map" else "group"
 
-    def promise(self, policy: Policy) -> str:
+    def describe_check(self, policy: Policy) -> str:
         """What a pass by this method shows, and no more."""
         program, rate = ROLES[self.stage], f"{policy.tamper_rate * 100:g}%"
         if self.method == "scan":
@@ -127,13 +126,15 @@ class StageFinding(Value, rename={"provenance": "trail"}):
     def words(self, policy: Policy) -> str:
         if self.outcome != "passed":
             return self.reason
-        return f"{self.promise(policy)} {self.replayed:,} of {plural(self.units, self.unit)} replayed."
+        return (
+            f"{self.describe_check(policy)} {self.unit.capitalize()}s run again: {self.replayed:,} of {self.units:,}."
+        )
 
 
-def weakest_promises(findings: Iterable[StageFinding], policy: Policy) -> list[str]:
-    """What the audit of a whole job shows: the promise of each stage that was not simply replayed whole."""
+def describe_checks(findings: Iterable[StageFinding], policy: Policy) -> list[str]:
+    """What the audit of a whole job shows. Stages that were simply replayed whole are named only if all were."""
     weak = (each for each in findings if each.method != "whole" or each.unordered)
-    return list(dict.fromkeys(each.promise(policy) for each in weak)) or [
+    return list(dict.fromkeys(each.describe_check(policy) for each in weak)) or [
         "The auditor ran every task again on all of its input, and got the same output."
     ]
 

@@ -12,6 +12,23 @@ NO_ALARM = (
     "No alarm fired, so this drill tested nothing. Either its worker finished no task, or its tampering happened to "
     "leave the output unchanged."
 )
+ATTEMPT_STATE_WORDS = {
+    "unaudited": "The attempt finished, but no auditor has checked its output.",
+    "wrong": "The worker's output is not what the program gave when the auditor ran it, so it was rejected.",
+    "damaged": "A file of the attempt is missing or has changed, so it was rejected. No worker is blamed.",
+    "unverifiable": "The auditor could not check the output, so it cannot be published. No worker is blamed.",
+    "failed": "The attempt ended with an error.",
+    "lost": "The attempt ended without reporting a result, as when its worker dies.",
+    "abandoned": "The attempt was stopped or set aside, through no fault of its own.",
+}
+"""`running` and `passed` need no explaining."""
+STANDING_WORDS = {
+    "suspect": (
+        "It got a task wrong, but no trial has proved it at fault. It still gets tasks, and the auditor checks them "
+        "in full until enough have passed."
+    ),
+    "quarantined": "It gets no tasks until it is released.",
+}
 _LONGEST_PRINTABLE = 6000
 _OPERATOR_ARGUMENTS = {
     "--replay": "replay",

@@ -30,6 +30,10 @@ _PROPERTIES = {"num_maps": "mapreduce.job.maps", "group_fields": "amr.reduce.gro
 _PAIRS = {"properties": "-D", "env": "-cmdenv", "secrets": "-cmdenv"}
 ARGUMENTS = ("streaming_args", "input_paths", "files", "archives", *_OPTIONS, *_PROPERTIES, *_PAIRS)
 
+Notifier = Callable[[Context], None]
+Replay = bool | str | Mapping[str, bool | str]
+DEFAULT = Policy()
+
 _EXPRESSION = re.compile(r"\{\{.*?\}\}", re.DOTALL)
 _UNKNOWN = "\ue000"  # stands for a value that only a run will know
 
@@ -159,21 +163,15 @@ def _masked(value: Any) -> Any:
     return value
 
 
-Notifier = Callable[[Context], None]
-Replay = bool | str | Mapping[str, bool | str]
-
-DEFAULT = Policy()
-
-
 def setting(task: Any, name: str) -> Any:
     """An argument of a task, mapped or not. None if it differs between instances."""
     return task.partial_kwargs.get(name) if isinstance(task, MappedOperator) else getattr(task, name, None)
 
 
-def policy_of(accountability: Any, tamper_rate: Any, *replays: Any, slice_replay: ReplayMode = "confined") -> Policy:
+def policy_of(accountability: Any, tamper_rate: Any, *replays: Any, default_replay: ReplayMode = "confined") -> Policy:
     """From rendered values, of which None stands for the default. The first `replay` that is given counts."""
     replay = next((each for each in replays if each is not None), None)
-    modes = replay_modes(replay, slice_replay)
+    modes = replay_modes(replay, default_replay)
     return Policy(_number("accountability", accountability), _number("tamper_rate", tamper_rate), modes)
 
 

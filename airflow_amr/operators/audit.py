@@ -1,4 +1,4 @@
-"""The tasks that audit a job, reroute its bad work and publish it, and the task group of a job with its audit."""
+"""The tasks that audit a job, have its bad work redone and publish it, and the task group of a job and its audit."""
 
 from __future__ import annotations
 
@@ -35,13 +35,16 @@ if TYPE_CHECKING:
 MAX_SHARDS = 1024
 _BLOCKED = (
     "The job is blocked: its output was not published, and the tasks after it will not run. If you change the audit's "
-    "arguments or mend a worker, clear this task, and the job goes on from where it is. If you change the program, "
+    "arguments or repair a worker, clear this task, and the job goes on from where it is. If you change the program, "
     "its input or the job's arguments, clear the job's task instead."
 )
 _SHARED_WITH_SHARDS = (
     *("queue", "pool", "pool_slots", "executor", "executor_config", "run_as_user", "priority_weight", "owner"),
     *("retries", "retry_delay", "execution_timeout", "on_failure_callback"),
 )
+_FOR_AUDIT = frozenset(("accountability", "tamper_rate", "shards", "deadline", "on_conviction"))
+_FOR_JOB = frozenset((*inspect.signature(StreamingMapReduceOperator.__init__).parameters, "trigger_rule", "inlets"))
+_FOR_GROUP = {"dag": "dag", "task_group": "parent_group"}
 
 
 class _AuditingOperator(SliceOperator):
@@ -78,7 +81,7 @@ class _AuditingOperator(SliceOperator):
         # Only a mapped job's instances differ in what the DAG does not show.
         first = record.policy if isinstance(job, MappedOperator) else None
         replays = (self.replay, setting(job, "replay"), first and {stage: first.mode(stage) for stage in ROLES})
-        policy = policy_of(self.accountability, self.tamper_rate, *replays, slice_replay=amr.settings.replay)
+        policy = policy_of(self.accountability, self.tamper_rate, *replays, default_replay=amr.settings.replay)
         if record.state != "published":  # this may be another machine than the one that submitted the job
             refuse_unconfinable(record.plan.job.recipe, policy)
         return policy
@@ -193,11 +196,6 @@ def _check_job(job: XComArg, replay: Replay | None) -> None:
             None, None, replay
         ):
             raise UsageError(f"The job {task.task_id} and its audit give different values of replay. Keep one.")
-
-
-_FOR_AUDIT = frozenset(("accountability", "tamper_rate", "shards", "deadline", "on_conviction"))
-_FOR_JOB = frozenset((*inspect.signature(StreamingMapReduceOperator.__init__).parameters, "trigger_rule", "inlets"))
-_FOR_GROUP = {"dag": "dag", "task_group": "parent_group"}
 
 
 class AuditedJob(TaskGroup):

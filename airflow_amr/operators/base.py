@@ -32,6 +32,12 @@ if TYPE_CHECKING:
     from airflow_amr.slice import Slice
 
 
+XCOM_KEY = "amr_job"
+_VERSION = 1
+_COMMIT_GRACE_SECONDS = 60
+"""How long a timeout waits for a task whose output is being swapped in, in case storage or a notifier hangs."""
+
+
 class AuditLink(BaseOperatorLink):
     """The button on a task's page that leads to its audit."""
 
@@ -42,10 +48,6 @@ class AuditLink(BaseOperatorLink):
         dag, run, task = (quote(name, safe="") for name in (ti_key.dag_id, ti_key.run_id, ti_key.task_id))
         mapped = "" if ti_key.map_index in (None, -1) else f"/mapped/{ti_key.map_index}"
         return f"{prefix}/dags/{dag}/runs/{run}/tasks/{task}{mapped}/plugin/amr-task"
-
-
-XCOM_KEY = "amr_job"
-_VERSION = 1
 
 
 class JobReference(Value, omit_defaults=False):
@@ -64,8 +66,8 @@ class JobReference(Value, omit_defaults=False):
             raise UsageError(
                 f"Job {self.job} is in the ledger {self.ledger[:8]}, but this task found the ledger "
                 f"{amr.ledger.id[:8]} (its home is {amr.home}). Tasks that run on different machines, as under Celery "
-                "or Kubernetes, need a shared slice: add a connection of type amr with a PostgreSQL ledger_conn_id "
-                "and a root on shared storage, give its id as amr_conn_id, and clear the job's task."
+                "or Kubernetes, must share their ledger and files. Add a connection of type amr with a PostgreSQL "
+                "ledger_conn_id and a root on shared storage, give its id as amr_conn_id, and clear the job's task."
             )
 
 
@@ -81,10 +83,6 @@ def read_references(value: Any) -> list[JobReference]:
             "Clear it, so that it runs."
         )
     return references
-
-
-_COMMIT_GRACE_SECONDS = 60
-"""How long a timeout waits for a task whose output is being swapped in, in case storage or a notifier hangs."""
 
 
 def defers_by_default() -> bool:
@@ -159,10 +157,10 @@ class SliceOperator(BaseOperator):
 
     @contextmanager
     def _driving(self, amr: Slice, job_id: str, context: Context, notifiers: Any) -> Iterator[None]:
-        """However the block ends, what it found is told, and no job runs on that nobody will come back for."""
+        """However the block ends, what it found is reported, and no job runs on that nobody will come back for."""
         from airflow_amr.driver.loop import stop
         from airflow_amr.driver.report import report
-        from airflow_amr.operators.reporting import announce
+        from airflow_amr.operators.reporting import report_outcome
 
         self._published = None
         try:
@@ -175,7 +173,7 @@ class SliceOperator(BaseOperator):
         finally:
             with suppress(OutageError):  # the task's own outcome must stand
                 self._reports += (self._published or report(amr, job_id),)
-                announce(amr, self._reports[-1], context, notifiers)
+                report_outcome(amr, self._reports[-1], context, notifiers)
 
     def _detaches(self, amr: Slice) -> bool:
         return self.deferrable and amr.engine.runs_detached

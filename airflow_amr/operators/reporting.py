@@ -21,25 +21,27 @@ from airflow_amr.storage import filesystems
 log = logging.getLogger(__name__)
 
 
-def announce(amr: Slice, report: Report, context: Context, notifiers: Sequence[Callable[[Context], None]]) -> None:
-    """Metrics and notifiers hear of each thing once, however many tasks and tries it takes to finish the job."""
+def report_outcome(
+    amr: Slice, report: Report, context: Context, notifiers: Sequence[Callable[[Context], None]]
+) -> None:
+    """Each metric and notification is sent once, however many tasks and tries it takes to finish the job."""
     job_id = report.record.plan.job.id
     if report.record.state != "running":
         _log(report)
-    told: set[str] = set()
+    sent: set[str] = set()
     with _despite_outage(), amr.ledger.writing() as db:
-        told = jobs.told(db, job_id)
-        jobs.add_notices(db, job_id, _count(report, told, jobs.audit_seconds(db, job_id)))
+        sent = jobs.notices_sent(db, job_id)
+        jobs.add_notices(db, job_id, _send_metrics(report, sent, jobs.audit_seconds(db, job_id)))
     for worker in report.convicted:
         for number, notifier in enumerate(notifiers):
-            if (subject := f"notifier {number} of {worker}") not in told and _notify(notifier, worker, report, context):
+            if (subject := f"notifier {number} of {worker}") not in sent and _notify(notifier, worker, report, context):
                 with _despite_outage(), amr.ledger.writing() as db:
                     jobs.add_notices(db, job_id, [subject])
 
 
 @contextmanager
 def _despite_outage() -> Iterator[None]:
-    """It is better to tell of a conviction twice than never."""
+    """It is better to report a conviction twice than never."""
     try:
         yield
     except OutageError as error:
@@ -66,26 +68,26 @@ def _log(report: Report) -> None:
             log.warning("A later job has since replaced %s.", plan.output)
 
 
-def _count(report: Report, told: set[str], audit_seconds: dict[str, float]) -> list[str]:
+def _send_metrics(report: Report, sent: set[str], audit_seconds: dict[str, float]) -> list[str]:
     """Send the metrics that have not been sent, and return their subjects."""
     plan, subjects = report.record.plan, []
     tags = {"dag_id": plan.owner.dag_id, "task_id": plan.owner.task_id, "drill": str(bool(plan.job.drill)).lower()}
 
-    def is_news(subject: str) -> bool:
-        if subject not in told:
+    def is_unsent(subject: str) -> bool:
+        if subject not in sent:
             subjects.append(subject)
-        return subject not in told
+        return subject not in sent
 
     for attempt in report.attempts:
-        if (verdict := attempt.verdict) and is_news(f"{attempt.name} {verdict.outcome}"):
+        if (verdict := attempt.verdict) and is_unsent(f"{attempt.name} {verdict.outcome}"):
             stats.incr(f"amr.audits.{verdict.outcome}", tags=tags)
             stats.incr("amr.units", sum(stage.units for stage in verdict.stages), tags=tags)
             stats.incr("amr.replayed", sum(stage.replayed for stage in verdict.stages), tags=tags)
             stats.timing("amr.audit_duration", timedelta(seconds=audit_seconds[attempt.name]), tags=tags)
     for worker in report.convicted:
-        if is_news(f"conviction of {worker}"):
+        if is_unsent(f"conviction of {worker}"):
             stats.incr("amr.convictions", tags=tags | {"worker": worker})
-    if (state := report.record.state) in ("published", "blocked", "failed") and is_news(state):
+    if (state := report.record.state) in ("published", "blocked", "failed") and is_unsent(state):
         stats.incr(f"amr.jobs.{state}", tags=tags)
     return subjects
 
@@ -101,11 +103,11 @@ def _notify(notifier: Callable[[Context], None], worker: str, report: Report, co
         "drill": report.record.plan.job.drill is not None,
         "published": report.published,
     }
-    told: Any = {**context, "conviction": conviction}
+    given: Any = {**context, "conviction": conviction}
     try:
-        copy.copy(notifier)(told)  # a notifier renders its templates in place
+        copy.copy(notifier)(given)  # a notifier renders its templates in place
     except Exception:
-        log.exception("A notifier failed to tell of the conviction of %s. Clear this task to try it again.", worker)
+        log.exception("A notifier failed to report the conviction of %s. Clear this task to try it again.", worker)
         return False
     return True
 

@@ -140,7 +140,7 @@ class StreamingMapReduceOperator(SliceOperator):
             return msgspec.convert(given, Drill, strict=False)
         except (msgspec.ValidationError, ValueError, SyntaxError) as error:
             raise UsageError(
-                f'drill is mistaken: {error}. Give a worker\'s name, or {{"workers": ["local-1"], "rate": 0.05}}.'
+                f'drill is not valid: {error}. Give a worker\'s name, or {{"workers": ["local-1"], "rate": 0.05}}.'
             ) from None
 
     def execute(self, context: Context) -> Any:
@@ -221,7 +221,7 @@ class StreamingMapReduceOperator(SliceOperator):
         return read_command(amr, words, str(Path(context["dag"].fileloc).parent), functions=self._functions)
 
     def _audit_task(self, context: Context) -> Any:
-        audits = audits_of(self.task_id, context["dag"])
+        audits = _audits_of(self.task_id, context["dag"])
         if len(audits) == self.audit:
             return audits[0] if audits else None
         if not audits:
@@ -241,7 +241,7 @@ class StreamingMapReduceOperator(SliceOperator):
             return self.render_template(value, context) if knowable else None
 
         given = (rendered("accountability"), rendered("tamper_rate"), setting(audit, "replay"), self.replay)
-        return policy_of(*given, slice_replay=amr.settings.replay)
+        return policy_of(*given, default_replay=amr.settings.replay)
 
 
 def _label(program: Any) -> Any:
@@ -268,7 +268,7 @@ def _owner(context: Context) -> Owner:
     return Owner(ti.dag_id, ti.task_id, ti.run_id, index, date.isoformat() if date else "")
 
 
-def audits_of(job_task_id: str, dag: Any) -> list[Any]:
+def _audits_of(job_task_id: str, dag: Any) -> list[Any]:
     """The audit tasks, mapped or not, that name this job."""
 
     def named(task: Any) -> set[str]:

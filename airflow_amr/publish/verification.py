@@ -78,7 +78,7 @@ def _check_statements(storage: Storage, manifest: Manifest, statements: Segment,
     passed = {each.attempt for each in verdicts if each.receipt in receipts and each.outcome == "passed"}
     for attempt in manifest.attempts if manifest.policy else ():
         if (name := attempt_name(attempt.task, attempt.number)) not in passed:
-            raise MalformedError(f"it has no passing verdict on the receipt of {name}")
+            raise MalformedError(f"it has no passing verdict for {name}")
 
 
 def check_in_ledger(amr: Slice, output: CheckedOutput) -> bool:
@@ -93,7 +93,7 @@ def check_in_ledger(amr: Slice, output: CheckedOutput) -> bool:
 
 class CheckedLedger(NamedTuple):
     length: int
-    vouched: int
+    signed_length: int
     """How many entries a signed head covers."""
 
 
@@ -117,7 +117,7 @@ def check_ledger(amr: Slice, keys: Sequence[PublicKey]) -> CheckedLedger:
         if referenced > length or any(each.digest not in manifests for each in published):
             raise MalformedError(f"its chain ends at entry {length:,}, and its tables refer to entries that it lacks")
         for dataset in published:
-            with suppress(MalformedError, OSError):  # an output that has been changed or removed is no witness
+            with suppress(MalformedError, OSError):  # an output that has been changed or removed shows nothing
                 if (
                     dataset.metadata_folder
                     and (found := _manifest(amr.storage, dataset.metadata_folder, keys))[1] == dataset.digest
@@ -130,5 +130,5 @@ def check_ledger(amr: Slice, keys: Sequence[PublicKey]) -> CheckedLedger:
                     f"and they are not the first of the {length:,} that it has now"
                 )
     if not head and any(path.parent.glob("*.json")):
-        raise MalformedError(f"it has been replaced: the signed heads in {path.parent} are another ledger's")
+        raise MalformedError(f"it has been replaced: the signed checkpoints in {path.parent} are another ledger's")
     return CheckedLedger(length, max((position for position, _, _ in heads), default=0))

@@ -54,16 +54,16 @@ class AuditedDatasetSensor(BaseSensorOperator):
             raise AirflowFailException(str(error)) from None
         except OutageError as error:
             self.log.warning("%s", error)
-            return Readiness("", "", "its slice is out of reach")
-        if found.lack:
-            self.log.info("Waiting for %s: %s.", found.output, found.lack)
+            return Readiness("", "", "its ledger or storage cannot be reached")
+        if found.why_not:
+            self.log.info("Waiting for %s: %s.", found.output, found.why_not)
         else:
-            self.log.info("%s is the dataset %s.", found.output, found.digest)
+            self.log.info("%s is published and has passed its audit. Its digest is %s.", found.output, found.digest)
         return found
 
     def poke(self, context: Context) -> PokeReturnValue:
         found = self._look()
-        return PokeReturnValue(not found.lack, found.output)
+        return PokeReturnValue(not found.why_not, found.output)
 
     def execute(self, context: Context) -> Any:
         if not self.deferrable:
@@ -72,14 +72,15 @@ class AuditedDatasetSensor(BaseSensorOperator):
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> str:
         found = self._look()
-        if found.lack and time.time() >= event["deadline"]:
-            raise AirflowSensorTimeout(f"Waited {self.timeout:g} s for {found.output or self.path}, and {found.lack}.")
+        if found.why_not and time.time() >= event["deadline"]:
+            path = found.output or self.path
+            raise AirflowSensorTimeout(f"Waited {self.timeout:g} s for {path}, but {found.why_not}.")
         return self._return_or_defer(found, event["deadline"])
 
     def _return_or_defer(self, found: Readiness, deadline: float) -> str:
         from airflow_amr.triggers import DatasetTrigger
 
-        if found.lack:
+        if found.why_not:
             trigger = DatasetTrigger(self.amr_conn_id, found.output, found.digest, self.poke_interval, deadline)
             self.defer(trigger=trigger, method_name="execute_complete", timeout=max(deadline - time.time(), 1))
         return found.output

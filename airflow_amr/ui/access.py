@@ -1,8 +1,6 @@
 """What one user may see and do, in terms of rights that every auth manager already has.
 
-Airflow takes its cookie from any page on the same site, so a write must show that it came from one of ours.
-
-One request by a user who has logged in. All data is reached through it, so that no route can forget a check.
+Routes reach all data through a `Viewer`, so that none can forget a check.
 """
 
 import hmac
@@ -27,6 +25,7 @@ from airflow_amr.ui import rendering
 from airflow_amr.ui.rendering import REFUSALS
 from airflow_amr.ui.slices import Slices
 
+T = TypeVar("T")
 Right = Literal["verdicts", "messages", "records"]
 
 _NEEDS: dict[Right, tuple[tuple[ResourceMethod, DagAccessEntity | None], ...]] = {
@@ -42,20 +41,20 @@ class Rights:
     def __init__(self, user: BaseUser) -> None:
         self.user, self._manager = user, get_auth_manager()
         self._teams = conf.getboolean("core", "multi_team", fallback=False)
-        self.has, self.keeps = cache(self._has), cache(self._keeps)
+        self.has, self.administers = cache(self._has), cache(self._administers)
 
     def _has(self, right: Right, dag_id: str, slice_name: str) -> bool:
         # With no id, auth managers answer for "any DAG". A job of `amr run` has none, and a deleted DAG has no team.
         if dag_id in ("", "~") or (self._teams and models.DagModel.get_current(dag_id) is None):
-            return self.keeps(slice_name)
+            return self.administers(slice_name)
         details = DagDetails(id=dag_id, team_name=models.DagModel.get_team_name(dag_id) if self._teams else None)
         return all(
             self._manager.is_authorized_dag(method=method, access_entity=entity, details=details, user=self.user)
             for method, entity in _NEEDS[right]
         )
 
-    def _keeps(self, slice_name: str) -> bool:
-        """Whether the user is one of the slice's keepers, who could point any DAG at its ledger and folders anyway."""
+    def _administers(self, slice_name: str) -> bool:
+        """Whether the user may edit the slice's connection and all DAGs, and so could reach all its data anyway."""
         team = models.Connection.get_team_name(slice_name) if self._teams and slice_name else None
         connection = ConnectionDetails(conn_id=slice_name or None, team_name=team)
         return self._manager.is_authorized_connection(
@@ -69,15 +68,13 @@ def form_token(user: BaseUser) -> str:
 
 
 def check_form(request: Request, user: BaseUser, token: str) -> None:
+    """Airflow takes its cookie from any page on the same site, so a write must show that it came from one of ours."""
     scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer" and credentials.strip():
         return  # Airflow then ignores the cookie, and a browser never adds this header by itself
     foreign = request.headers.get("sec-fetch-site", "same-origin") != "same-origin"
     if foreign or not hmac.compare_digest(token.encode(), form_token(user).encode()):
         raise HTTPException(403, "The form did not come from this page. Load the page again, and send it from there.")
-
-
-T = TypeVar("T")
 
 
 class OpenJob(NamedTuple):
@@ -87,13 +84,15 @@ class OpenJob(NamedTuple):
 
 
 class Viewer:
+    """One request by a user who has logged in."""
+
     def __init__(self, request: Request, user: GetUserDep) -> None:
         self.request, self.rights = request, Rights(user)
         self._slices: Slices = request.app.state.slices
         self._down: dict[str, str] = {}
 
     def ask(self, question: Callable[[str, Slice, Connection], T], names: list[str] | None = None) -> dict[str, T]:
-        """Each slice's answer. The page tells of those that gave none."""
+        """Each slice's answer. The page reports those that gave none."""
         known = self._slices.names()
         answers = self._slices.ask(question, known if names is None else names)
         self._down |= answers.down
@@ -105,20 +104,20 @@ class Viewer:
             name: [dag_id for dag_id in sorted(dag_ids) if self.rights.has("verdicts", dag_id, name)]
             for name, dag_ids in self.ask(lambda _name, _amr, db: job_queries.dag_ids(db), names).items()
         }
-        return {name: dag_ids for name, dag_ids in visible.items() if dag_ids or self.rights.keeps(name)}
+        return {name: dag_ids for name, dag_ids in visible.items() if dag_ids or self.rights.administers(name)}
 
     def ask_one(self, slice_name: str, question: Callable[[Slice, Connection], T]) -> T | None:
         """None if there is no such slice."""
         answers = self.ask(lambda _name, amr, db: question(amr, db), [slice_name])
         if slice_name in self._down:
-            raise HTTPException(503, "The slice's ledger cannot be reached. Try again when it is mended.")
+            raise HTTPException(503, "The ledger cannot be reached. Try again later.")
         return answers.get(slice_name)
 
     def job(self, slice_name: str, job_id: str, right: Right) -> OpenJob:
         """The job's own DAG decides, whatever the address says. A job that the user may not see does not exist."""
         amr, found = self.ask_one(slice_name, lambda amr, db: (amr, job_queries.by_id(db, [job_id]))) or (None, {})
         if not (amr and found and self.rights.has("verdicts", found[job_id].dag_id, slice_name)):
-            raise HTTPException(404, "There is no such job, or you lack the right to its DAG.")
+            raise HTTPException(404, "There is no such job, or you may not see its DAG.")
         self.require(right, found[job_id].dag_id, slice_name)
         return OpenJob(slice_name, amr, found[job_id])
 
@@ -133,18 +132,18 @@ class Viewer:
         return rendering.respond(self.request, template, data | {"down": self.down()})
 
     def down(self) -> list[dict[str, str | None]]:
-        """Only a slice's keepers learn its name and what is wrong, which names its servers."""
+        """Only a slice's administrators learn its name and what is wrong, which names its servers."""
         return [
-            {"slice": name, "reason": reason} if self.rights.keeps(name) else {"slice": None, "reason": None}
+            {"slice": name, "reason": reason} if self.rights.administers(name) else {"slice": None, "reason": None}
             for name, reason in self._down.items()
         ]
 
 
-def _begin(request: Request, user: GetUserDep) -> Viewer:
+def _viewer(request: Request, user: GetUserDep) -> Viewer:
     if "\0" in "".join((*request.path_params.values(), *request.query_params.values())):
         raise HTTPException(422, "The address holds a NUL character.")  # which PostgreSQL would take for a fault
     viewer = request.state.viewer = Viewer(request, user)
     return viewer
 
 
-ViewerDep = Annotated[Viewer, Depends(_begin)]
+ViewerDep = Annotated[Viewer, Depends(_viewer)]

@@ -15,17 +15,17 @@ from airflow_amr.ui import job_pages, record_pages, rendering, worker_pages
 from airflow_amr.ui.slices import Slices
 
 # The frame shares Airflow's origin, so a script that a record smuggled in would act as the user.
-POLICY = (
+_POLICY = (
     "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; form-action 'self'; "
     "frame-ancestors 'self'; base-uri 'none'"
 )
 _HEADERS = {
-    "content-security-policy": POLICY,
+    "content-security-policy": _POLICY,
     "x-content-type-options": "nosniff",
     "referrer-policy": "same-origin",
     "cache-control": "no-store",
 }
-_OUT_OF_REACH = "The slice's ledger or storage cannot be reached. Try again when it is mended."
+_UNREACHABLE = "The ledger or the storage cannot be reached. Try again later."
 
 
 def create_app() -> FastAPI:
@@ -36,7 +36,7 @@ def create_app() -> FastAPI:
     app.get("/static/{name}")(_static)
     for error in (AnyHTTPException, RequestValidationError, AmrError):
         app.add_exception_handler(error, _refuse)
-    app.add_middleware(_Guarded)
+    app.add_middleware(_SecurityHeaders)
     return app
 
 
@@ -54,24 +54,24 @@ def _refuse(request: Request, error: Exception) -> Response:
     elif isinstance(error, RequestValidationError):
         status, detail = 422, " ".join(f"{each['loc'][-1]}: {each['msg']}." for each in error.errors())
     elif isinstance(error, OutageError):  # its message names the slice's servers
-        keeper = viewer and viewer.rights.keeps(request.query_params.get("slice", ""))
-        status, detail = 503, str(error) if keeper else _OUT_OF_REACH
+        administrator = viewer and viewer.rights.administers(request.query_params.get("slice", ""))
+        status, detail = 503, str(error) if administrator else _UNREACHABLE
     else:
         status, detail = 403 if isinstance(error, WithheldError) else 409, str(error)
     data = {"status": status, "detail": detail, "down": viewer.down() if viewer else []}
     return rendering.respond(request, "refusal", data, status)
 
 
-class _Guarded:
+class _SecurityHeaders:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_guarded(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 for name, value in _HEADERS.items():
                     headers.setdefault(name, value)
             await send(message)
 
-        await self._app(scope, receive, send_guarded)
+        await self._app(scope, receive, send_with_headers)

@@ -1,11 +1,4 @@
-"""The top-level page: recent audits in all slices, and their cost and findings by day.
-
-The tab on a DAG run and on a task instance.
-
-One job, with all of its attempts.
-
-One attempt: its verdict, the records on which worker and auditor differ, and the evidence.
-"""
+"""The pages about jobs: the overview, the tab on a DAG run or a task, one job, and one attempt with its evidence."""
 
 import time
 from collections.abc import Iterator
@@ -20,24 +13,26 @@ from sqlalchemy import Connection
 from airflow_amr.history import attempt_queries, job_queries
 from airflow_amr.history.job_queries import DAY, Activity, JobRow, Kind, Selection
 from airflow_amr.ledger import attempts, workers
-from airflow_amr.ledger import attempts as ledger_attempts
 from airflow_amr.model.conviction import trial_words
 from airflow_amr.model.plan import Attempt
 from airflow_amr.model.verdict import TRUST_WORDS, Differences
 from airflow_amr.slice import Slice
 from airflow_amr.storage.filesystems import storage_outages
 from airflow_amr.ui.access import ViewerDep
-from airflow_amr.ui.job_status import JobStatus, Surroundings, brief, held_back, lineage, stalled_jobs, surroundings
+from airflow_amr.ui.job_status import JobStatus, Neighbours, held_back, job_status, lineage, neighbours, stalled_jobs
 from airflow_amr.ui.rendering import text_of
 from airflow_amr.ui.slices import EMBEDDED
 
 router = APIRouter()
 
-OVERVIEW_ROWS = 30
-_LISTED_ALARMS = 5
+_OVERVIEW_ROWS = 30
+_RUN_CARDS = 12
+_ATTEMPTS_ON_A_PAGE = 50
+_WITHHELD = "the task's log says why."
+_LISTED_BLOCKED_JOBS = 5
 
 
-class _Found(NamedTuple):
+class _SliceOverview(NamedTuple):
     newest: list[JobRow]
     by_job: dict[str, Activity]
     by_day: dict[int, Activity]
@@ -57,15 +52,15 @@ def overview_page(
 ) -> Response:
     visible, first_day = viewer.visible_dags(), int(time.time() // DAY) - days + 1
 
-    def find(name: str, _: Slice, db: Connection) -> _Found:
+    def find(name: str, _: Slice, db: Connection) -> _SliceOverview:
         dag_ids = [each for each in visible[name] if not dag or each == dag]
         selection = Selection(dag_ids, first_day * DAY, kind, worker=worker, text=q)
-        newest = job_queries.newest(db, selection, OVERVIEW_ROWS + 1, before)
-        return _Found(
+        newest = job_queries.newest(db, selection, _OVERVIEW_ROWS + 1, before)
+        return _SliceOverview(
             newest,
             job_queries.by_job(db, [row.id for row in newest]),
             job_queries.by_day(db, selection),
-            job_queries.still_blocked(db, Selection(visible[name], first_day * DAY), _LISTED_ALARMS),
+            job_queries.still_blocked(db, Selection(visible[name], first_day * DAY), _LISTED_BLOCKED_JOBS),
             workers.quarantined(db),
         )
 
@@ -83,14 +78,11 @@ def overview_page(
         total=sum(by_day.values(), Activity()),
         days=[{"day": day * DAY, "activity": each} for day, each in by_day.items()],
         jobs=[
-            {"slice": name, "job": row, "activity": found[name].by_job[row.id]} for name, row in newest[:OVERVIEW_ROWS]
+            {"slice": name, "job": row, "activity": found[name].by_job[row.id]} for name, row in newest[:_OVERVIEW_ROWS]
         ],
         paged=before is not None,
-        next=newest[OVERVIEW_ROWS - 1][1].submitted if newest[OVERVIEW_ROWS:] else None,
+        next=newest[_OVERVIEW_ROWS - 1][1].submitted if newest[_OVERVIEW_ROWS:] else None,
     )
-
-
-RUN_CARDS = 12
 
 
 @router.get("/run")
@@ -119,12 +111,12 @@ def run_page(
         latest.values(),
         key=lambda each: (each[1].id not in stopped, each[1].id not in with_findings, each[1].finished is not None),
     )
-    shown = current[skip : skip + RUN_CARDS]
+    shown = current[skip : skip + _RUN_CARDS]
 
-    def details(name: str, _: Slice, db: Connection) -> dict[str, tuple[JobStatus, Surroundings]]:
+    def details(name: str, _: Slice, db: Connection) -> dict[str, tuple[JobStatus, Neighbours]]:
         rows = [row for its_slice, row in shown if its_slice == name]
         return {
-            row.id: (brief(db, name, row, messages=messages, stalled=row.id in stalled), surroundings(db, row))
+            row.id: (job_status(db, name, row, messages=messages, stalled=row.id in stalled), neighbours(db, row))
             for row in rows
         }
 
@@ -139,17 +131,17 @@ def run_page(
         stopped=len(stopped),
         published=sum(row.state == "published" for _, row in current),
         held_back=held_back(dag_id, run_id) if stopped else [],
-        jobs=[briefing for briefing, _ in cards],
+        jobs=[status for status, _ in cards],
         lineage=lineage(
-            [(briefing.slice, around) for briefing, around in cards],
+            [(status.slice, its_neighbours) for status, its_neighbours in cards],
             lambda dag_id, name: viewer.rights.has("verdicts", dag_id, name),
         ),
         earlier=[
             {"slice": name, "job": row} for name, row in own[::-1] if latest[row.task_id, row.map_index][1] is not row
-        ][:RUN_CARDS],
+        ][:_RUN_CARDS],
         may_read_records=viewer.rights.has("records", dag_id, EMBEDDED),
-        previous=max(skip - RUN_CARDS, 0) if skip else None,
-        next=skip + RUN_CARDS if skip + RUN_CARDS < len(current) else None,
+        previous=max(skip - _RUN_CARDS, 0) if skip else None,
+        next=skip + _RUN_CARDS if skip + _RUN_CARDS < len(current) else None,
     )
 
 
@@ -160,9 +152,6 @@ def _belongs(job: JobRow, task_id: str, map_index: str) -> bool:
     return of_task and (not map_index.isdecimal() or job.map_index < 0 or str(job.map_index) == map_index)
 
 
-ATTEMPTS_ON_A_PAGE = 50
-
-
 @router.get("/jobs/{job_id}")
 def job_page(
     viewer: ViewerDep,
@@ -171,27 +160,24 @@ def job_page(
     troubled: bool = False,
     skip: Annotated[int, Query(ge=0, lt=2**31)] = 0,
 ) -> Response:
-    job_page = viewer.job(slice, job_id, "verdicts")
-    stalled = bool(stalled_jobs([job_page.row]))
-    with job_page.amr.ledger.reading() as db:
-        briefing = brief(db, slice, job_page.row, messages=viewer.may("messages", job_page), stalled=stalled)
-        around = surroundings(db, job_page.row)
-        listed = (attempt_queries.troubled if troubled else attempt_queries.page)(
-            db, job_id, ATTEMPTS_ON_A_PAGE + 1, skip
+    job = viewer.job(slice, job_id, "verdicts")
+    stalled = bool(stalled_jobs([job.row]))
+    with job.amr.ledger.reading() as db:
+        status = job_status(db, slice, job.row, messages=viewer.may("messages", job), stalled=stalled)
+        its_neighbours = neighbours(db, job.row)
+        listed = (attempt_queries.unsuccessful if troubled else attempt_queries.page)(
+            db, job_id, _ATTEMPTS_ON_A_PAGE + 1, skip
         )
     return viewer.show(
         "job",
-        briefing=briefing,
-        lineage=lineage([(slice, around)], lambda dag_id, name: viewer.rights.has("verdicts", dag_id, name)),
-        attempts=listed[:ATTEMPTS_ON_A_PAGE],
+        briefing=status,
+        lineage=lineage([(slice, its_neighbours)], lambda dag_id, name: viewer.rights.has("verdicts", dag_id, name)),
+        attempts=listed[:_ATTEMPTS_ON_A_PAGE],
         troubled=troubled,
-        may_read_records=viewer.may("records", job_page),
-        previous=max(skip - ATTEMPTS_ON_A_PAGE, 0) if skip else None,
-        next=skip + ATTEMPTS_ON_A_PAGE if listed[ATTEMPTS_ON_A_PAGE:] else None,
+        may_read_records=viewer.may("records", job),
+        previous=max(skip - _ATTEMPTS_ON_A_PAGE, 0) if skip else None,
+        next=skip + _ATTEMPTS_ON_A_PAGE if listed[_ATTEMPTS_ON_A_PAGE:] else None,
     )
-
-
-_WITHHELD = "the task's log says why."
 
 
 @router.get("/jobs/{job_id}/attempts/{name}")
@@ -201,7 +187,7 @@ def attempt_page(viewer: ViewerDep, job_id: str, name: str, slice: str = "") -> 
     with job.amr.ledger.reading() as db:
         found = _find(db, job_id, name)
         at_task = attempt_queries.of_tasks(db, job_id, [found.task])
-        differences = ledger_attempts.differences(db, job_id, found) if records else None
+        differences = attempts.differences(db, job_id, found) if records else None
         runs = attempts.trials_of_job(db, job_id).get(name, [])
     verdict = found.verdict
     return viewer.show(
@@ -246,7 +232,7 @@ def _chunks(stream: IO[bytes]) -> Iterator[bytes]:
 
 def _find(db: Connection, job_id: str, name: str) -> Attempt:
     task = name.partition(".")[0]
-    if found := next((each for each in ledger_attempts.of_task(db, job_id, task) if each.name == name), None):
+    if found := next((each for each in attempts.of_task(db, job_id, task) if each.name == name), None):
         return found
     raise HTTPException(404, "This job has no such attempt.")
 

@@ -1,7 +1,4 @@
-"""RAMP's browser: page through and search a job's files, and trace a line. No job code is ever run here.
-
-Records as the browser lists them: under the file that holds them, with the job that wrote it.
-"""
+"""The pages that list and search a job's records, and trace a line. No job code is ever run here."""
 
 import shlex
 import time
@@ -28,7 +25,7 @@ router = APIRouter()
 
 LINES_ON_A_PAGE = 100
 SEARCH_SECONDS, SEARCH_STEP_BYTES = 0.12, 4 << 20
-_WHOLE_RECORD_BYTES = 1 << 17
+_LISTED_BYTES, _WHOLE_RECORD_BYTES = 1000, 1 << 17
 
 Index = Annotated[int, Query(ge=0, lt=2**53)]
 LineNumber = Annotated[int, Query(ge=1, lt=2**53)]
@@ -49,10 +46,10 @@ def records(
         files = _tracer(viewer, job).files(job_id, side)
         onward = [each for each in files if each.number >= file]
         if files and not onward:
-            raise HTTPException(404, "The job has no such file, or you lack the right to the job that wrote it.")
+            raise HTTPException(404, "The job has no such file, or you may not see the job that wrote it.")
         found, notes, resume = (_search(onward, line, q) if q else _page(onward, line)) if onward else ([], [], None)
     with job.amr.ledger.reading() as db:
-        listed = listings(db, files, found)
+        listed = _listings(db, files, found)
     return viewer.show(
         "records",
         slice=slice,
@@ -119,9 +116,9 @@ def trace(
         headers = [each.record for each in answer.context if each.record]
     files = [each.file for each in (*whole_file.by_file, *answer.by_file, *answer.headers)]
     with job.amr.ledger.reading() as db:
-        (traced,) = listings(db, files, origin, _WHOLE_RECORD_BYTES)
-        listed, header_listings = listings(db, files, found), listings(db, files, headers[:LINES_ON_A_PAGE])
-    superset = not all(each.candidates.exact for each in answer.by_file)
+        (traced,) = _listings(db, files, origin, _WHOLE_RECORD_BYTES)
+        listed, header_listings = _listings(db, files, found), _listings(db, files, headers[:LINES_ON_A_PAGE])
+    inexact = not all(each.candidates.exact for each in answer.by_file)
     command = ["amr", "trace", f"{traced.url}:{line}", "--job", job_id]
     command += ["--forward"] * forward + ["--one-step"] * one_step
     return viewer.show(
@@ -135,8 +132,8 @@ def trace(
         complete=answer.complete,
         as_recorded=bool(answer.unconfirmed),
         assumptions=answer.assumptions[:1],
-        superset=superset,
-        refine=shlex.join(command) if superset or answer.unconfirmed else None,
+        superset=inexact,
+        refine=shlex.join(command) if inexact or answer.unconfirmed else None,
         notes=[note._asdict() for note in dict.fromkeys(whole_file.notes + answer.notes)],
         crossed=[{"id": each.id, "name": each.name} for each in answer.jobs],
         side_files=[
@@ -158,9 +155,6 @@ def _tracer(viewer: Viewer, job: OpenJob) -> Tracer:
     )
 
 
-LISTED_BYTES = 1000
-
-
 class Line(Value):
     line: int
     offset: int | None
@@ -171,6 +165,8 @@ class Line(Value):
 
 
 class Listing(Value):
+    """Records under the file that holds them, with the job that wrote it."""
+
     job_id: str
     side: Side
     file: int
@@ -180,8 +176,8 @@ class Listing(Value):
     lines: list[Line]
 
 
-def listings(
-    db: Connection, files: Iterable[File], records: Iterable[Record], longest: int = LISTED_BYTES
+def _listings(
+    db: Connection, files: Iterable[File], records: Iterable[Record], longest: int = _LISTED_BYTES
 ) -> list[Listing]:
     """The tracer gives out a file only if the user may also see the job that wrote it."""
     by_id, found = {file.id: file for file in files}, []

@@ -1,11 +1,7 @@
-"""Addresses of our pages and of Airflow's, under whatever path Airflow is served at.
-
-Numbers, paths and records as a person reads them.
-
-Turns a page's data into HTML or JSON.
-"""
+"""Turns a page's data into HTML or JSON, with the links and filters that the templates use."""
 
 import re
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from functools import cache
 from os.path import commonprefix
@@ -20,10 +16,31 @@ from fastapi.responses import HTMLResponse
 
 from airflow_amr.history.job_queries import JobRow
 from airflow_amr.model.value import digest_of
-from airflow_amr.model.wording import plural
+from airflow_amr.model.wording import ATTEMPT_STATE_WORDS, STANDING_WORDS, name_from_path, plural
 from airflow_amr.ui.drawing import lay_out_bars, lay_out_graph, lay_out_timeline
+from airflow_amr.ui.job_status import Node
 
 MOUNT = "/amr"
+REFUSALS: dict[str, str] = {
+    "verdicts": "You need the right to read this DAG's task instances.",
+    "messages": "To see why, you need the right to read this DAG's task logs.",
+    "records": "To see records and evidence, you need the rights to edit this DAG and to read its task logs.",
+}
+NOT_AN_ADMINISTRATOR = "That needs the rights to edit the amr connection and all DAGs."
+_LONGEST_LABEL = 40
+STATIC = {path.name: path.read_bytes() for path in sorted(Path(__file__).with_name("static").iterdir())}
+
+
+def respond(request: Request, template: str, data: dict[str, Any], status: int = 200) -> Response:
+    if wants_json(request):
+        return Response(msgspec.json.encode(data), status, media_type="application/json")
+    links, query = links_of(request), request.query_params
+    segments = request.scope["path"].removeprefix(links.root).split("/")[1:]
+
+    def here(**changes: object) -> str:
+        return links.page(*segments, **{name: query.getlist(name) for name in query if name.isidentifier()} | changes)
+
+    return HTMLResponse(_templates().get_template(f"{template}.html").render(data, links=links, here=here), status)
 
 
 def _segment(text: str) -> str:
@@ -31,6 +48,8 @@ def _segment(text: str) -> str:
 
 
 class Links:
+    """Addresses of our pages and of Airflow's, under whatever path Airflow is served at."""
+
     def __init__(self, root: str) -> None:
         """`root` is the path that the pages are mounted at."""
         self.root, self.airflow = root, root.removesuffix(MOUNT)
@@ -71,8 +90,28 @@ def tail(text: str, length: int) -> str:
     return text if len(text) <= length else "…" + text[1 - length :]
 
 
-def last_names(path: str) -> str:
-    return "/".join(path.split("/")[-2:])
+def shorten(text: str, length: int) -> str:
+    """The names of two jobs may differ at either end, as in `eu/clicks/dt=2026-03-05`."""
+    half = length // 2
+    return text if len(text) <= length else f"{text[: length - half - 1]}…{text[-half:]}"
+
+
+def last_names(path: str, other_paths: Iterable[str] = ()) -> str:
+    """The last name in a path, after enough of its folder to tell it from the others."""
+    folder, _, name = path.rpartition("/")
+    return f"{name_from_path(folder, (other.rpartition('/')[0] for other in other_paths))}/{name}"
+
+
+def job_name(job: JobRow) -> str:
+    return job.name if job.map_index < 0 else f"{job.name} [{job.map_index}]"
+
+
+def node_labels(nodes: Mapping[str, Node]) -> dict[str, str]:
+    paths = [node.path for node in nodes.values()]
+    return {
+        key: shorten(job_name(node.job) if node.job else last_names(node.path, paths), _LONGEST_LABEL)
+        for key, node in nodes.items()
+    }
 
 
 def text_of(record: bytes) -> str:
@@ -97,33 +136,12 @@ def pieces(text: str, wanted: str) -> list[tuple[str, bool]]:
     return [(piece, index % 2 == 1) for index, piece in enumerate(split)]
 
 
-REFUSALS: dict[str, str] = {
-    "verdicts": "You need the right to read this DAG's task instances.",
-    "messages": "Messages need the right to read this DAG's task logs.",
-    "records": "Records and evidence need the rights to edit this DAG and to read its task logs.",
-}
-NOT_A_KEEPER = "This needs the rights to edit the slice's connection and all DAGs."
-STATIC = {path.name: path.read_bytes() for path in sorted(Path(__file__).with_name("static").iterdir())}
-
-
 def wants_json(request: Request) -> bool:
     return request.query_params.get("format") == "json" or request.headers.get("accept") == "application/json"
 
 
 def links_of(request: Request) -> Links:
     return Links(request.scope["root_path"])
-
-
-def respond(request: Request, template: str, data: dict[str, Any], status: int = 200) -> Response:
-    if wants_json(request):
-        return Response(msgspec.json.encode(data), status, media_type="application/json")
-    links, query = links_of(request), request.query_params
-    segments = request.scope["path"].removeprefix(links.root).split("/")[1:]
-
-    def here(**changes: object) -> str:
-        return links.page(*segments, **{name: query.getlist(name) for name in query if name.isidentifier()} | changes)
-
-    return HTMLResponse(_templates().get_template(f"{template}.html").render(data, links=links, here=here), status)
 
 
 @cache
@@ -141,6 +159,7 @@ def _templates() -> jinja2.Environment:
         "plural": plural,
         "tail": tail,
         "last_names": last_names,
+        "job_name": job_name,
         "utc": lambda seconds: datetime.fromtimestamp(int(seconds), UTC),
     }
     templates.globals |= {
@@ -148,7 +167,10 @@ def _templates() -> jinja2.Environment:
         "zip": zip,
         "pieces": pieces,
         "contrast": contrast,
-        "refusals": REFUSALS | {"keeper": NOT_A_KEEPER},
+        "refusals": REFUSALS | {"administrator": NOT_AN_ADMINISTRATOR},
+        "attempt_state_words": ATTEMPT_STATE_WORDS,
+        "standing_words": STANDING_WORDS,
+        "node_labels": node_labels,
         "lay_out_timeline": lay_out_timeline,
         "lay_out_graph": lay_out_graph,
         "lay_out_bars": lay_out_bars,

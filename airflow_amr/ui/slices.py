@@ -39,7 +39,7 @@ class Answers(NamedTuple, Generic[T]):
     """Why each of the others gave none."""
 
 
-def connection_ids() -> list[str]:
+def _connection_ids() -> list[str]:
     with create_session(scoped=False) as session:
         names = set(session.scalars(sa.select(Connection.conn_id).where(Connection.conn_type == "amr")))
     for name in [name.removeprefix(CONN_ENV_PREFIX).lower() for name in os.environ if name.startswith(CONN_ENV_PREFIX)]:
@@ -50,12 +50,12 @@ def connection_ids() -> list[str]:
     return sorted(names.union(filter(None, conf.getlist("amr", "ui_connections", fallback=""))))
 
 
-class _Line:
-    """The way to one slice."""
+class _Reader:
+    """Opens and queries one slice."""
 
     def __init__(self, name: str) -> None:
         self.name, self.threads = name, ThreadPoolExecutor(4, f"amr-{name}")
-        self.trouble = ""
+        self.failure = ""
         self.probe: Future[object] | None = None
         self._amr: Slice | None = None
         self._checked, self._lock = 0.0, threading.Lock()
@@ -79,41 +79,43 @@ class _Line:
         if amr:
             with amr.ledger.reading() as db:
                 answer = amr.ledger.id, question(self.name, amr, db)
-        self.trouble = ""
+        self.failure = ""
         return answer
 
 
 class Slices:
     def __init__(self) -> None:
-        self._lines: dict[str, _Line] = {}
+        self._readers: dict[str, _Reader] = {}
         self._listed, self._lock = float("-inf"), threading.Lock()
 
     def names(self) -> list[str]:
         with self._lock:
             if time.monotonic() - self._listed > FRESH_SECONDS:
-                self._lines = {name: self._lines.get(name) or _Line(name) for name in (*connection_ids(), EMBEDDED)}
+                self._readers = {
+                    name: self._readers.get(name) or _Reader(name) for name in (*_connection_ids(), EMBEDDED)
+                }
                 self._listed = time.monotonic()
-            return list(self._lines)
+            return list(self._readers)
 
     def ask(self, question: Callable[[str, Slice, sa.Connection], T], names: Iterable[str]) -> Answers[T]:
         """Of slices that share a ledger, the first answers for all."""
-        lines = [line for name in names if (line := self._lines.get(name))]
+        readers = [reader for name in names if (reader := self._readers.get(name))]
         # One that was down is not waited for again until it has answered a probe.
-        for line in lines:
-            if line.trouble and (line.probe is None or line.probe.done()):
-                line.probe = line.threads.submit(line.ask, lambda _name, _amr, db: db.scalar(sa.select(1)))
-                wait([line.probe], _PROBE_SECONDS)
-        down = {line.name: line.trouble for line in lines if line.trouble}
-        asked = {line: line.threads.submit(line.ask, question) for line in lines if line.name not in down}
+        for reader in readers:
+            if reader.failure and (reader.probe is None or reader.probe.done()):
+                reader.probe = reader.threads.submit(reader.ask, lambda _name, _amr, db: db.scalar(sa.select(1)))
+                wait([reader.probe], _PROBE_SECONDS)
+        down = {reader.name: reader.failure for reader in readers if reader.failure}
+        asked = {reader: reader.threads.submit(reader.ask, question) for reader in readers if reader.name not in down}
         wait(asked.values(), DEADLINE_SECONDS)
         by_ledger: dict[str, tuple[str, T]] = {}
-        for line, future in asked.items():
+        for reader, future in asked.items():
             try:
                 if answer := future.result(0):
-                    by_ledger.setdefault(answer[0], (line.name, answer[1]))
+                    by_ledger.setdefault(answer[0], (reader.name, answer[1]))
             except Exception as error:
                 future.cancel()
-                down[line.name] = line.trouble = _explain(line.name, error)
+                down[reader.name] = reader.failure = _explain(reader.name, error)
         return Answers(dict(by_ledger.values()), down)
 
 
@@ -123,4 +125,4 @@ def _explain(name: str, error: Exception) -> str:
     if isinstance(error, AmrError):
         return str(error)
     log.error("Slice %r could not be read.", name, exc_info=error)
-    return f"It failed with {type(error).__name__}; the API server's log has more."
+    return f"It failed with {type(error).__name__}; the API server's log has the details."
