@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 _DEFAULT = Policy()
 _CHECK_EXIT_CODES = {"sampled": 0, "whole": 0, "scanned": 0, "none": 0, "unverifiable": 1, "failed": 2}
 _CHECK_HEADLINES = {
-    "sampled": "The audit will run it again on a sample of each task's input. Its traces can be exact.",
+    "sampled": "The audit needs to run it again only on a sample of each task's input. Its traces can be exact.",
     "whole": "The audit will run it again on all of each task's input. A trace will list all of that input, unless it "
     "can be narrowed by running the program again.",
     "scanned": "The audit will not run it again, and will check only the form of its files. A trace will list all of a "
@@ -322,7 +322,7 @@ def _under_policy(policy: Policy | None, forecast: "Forecast") -> "Forecast":
     if policy is None:
         return instead("none", "The output would be marked unaudited.")
     if policy.mode(forecast.stage) == "off":
-        return instead("scanned", "This turns checking off: a wrong result would be published.")
+        return instead("scanned", "Its checking is turned off, so a wrong result would be published.")
     if policy.mode(forecast.stage) == "unconfined" and not forecast.differences:
         why = "An unconfined program may save its results somewhere, so it is never run on a sample."
         if forecast.audit == "unverifiable":

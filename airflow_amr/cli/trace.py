@@ -103,9 +103,8 @@ def trace(
         _write(map(show, answer.records(start, limit)))
         stop = answer.count if limit is None else min(start + limit, answer.count)
         if start or stop < answer.count:
-            cut = (
-                f" The list is cut off: it skips {start:,} and shows {max(stop - start, 0):,}. See --start and --limit."
-            )
+            skipped = f", after skipping {start:,}" if start else ""
+            cut = f" The list is cut off: it shows {max(stop - start, 0):,}{skipped}. See --start and --limit."
     sys.stdout.flush()
     _summarise(answer, cut)
     if not (answer.count or answer.complete):

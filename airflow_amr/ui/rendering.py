@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import cache
 from os.path import commonprefix
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode
 
 import jinja2
@@ -18,7 +18,9 @@ from airflow_amr.history.job_queries import JobRow
 from airflow_amr.model.value import digest_of
 from airflow_amr.model.wording import ATTEMPT_STATE_WORDS, STANDING_WORDS, name_from_path, plural
 from airflow_amr.ui.drawing import lay_out_bars, lay_out_graph, lay_out_timeline
-from airflow_amr.ui.job_status import Node
+
+if TYPE_CHECKING:
+    from airflow_amr.ui.job_status import Node
 
 MOUNT = "/amr"
 REFUSALS: dict[str, str] = {
@@ -106,7 +108,7 @@ def job_name(job: JobRow) -> str:
     return job.name if job.map_index < 0 else f"{job.name} [{job.map_index}]"
 
 
-def node_labels(nodes: Mapping[str, Node]) -> dict[str, str]:
+def node_labels(nodes: Mapping[str, "Node"]) -> dict[str, str]:
     paths = [node.path for node in nodes.values()]
     return {
         key: shorten(job_name(node.job) if node.job else last_names(node.path, paths), _LONGEST_LABEL)

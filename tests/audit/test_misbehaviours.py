@@ -41,9 +41,9 @@ for line in sys.stdin:
 def drill(bench, how, stage=None, *, command=None, policy=QUICK, rate=0.1, workers=(CHEAT,), expected=None):
     if expected is None:
         bench.word_count(TEXT)
-    rehearsal = Drill(workers, how, rate, stage)
-    command = command or (COMBINED if rehearsal.target == "combine" else WORD_COUNT)
-    outcome = bench.run(command, policy, drill=rehearsal)
+    chosen_drill = Drill(workers, how, rate, stage)
+    command = command or (COMBINED if chosen_drill.target == "combine" else WORD_COUNT)
+    outcome = bench.run(command, policy, drill=chosen_drill)
     assert bench.lines() == (count_words(TEXT) if expected is None else expected)
     assert {*outcome.convicted, *outcome.suspects} <= set(workers)
     assert standings(bench) == {}
@@ -237,17 +237,17 @@ def test_a_drill_that_slips_past_its_sample_still_publishes_the_right_output(ben
 
 
 @pytest.mark.parametrize(
-    ("rehearsal", "policy", "message"),
+    ("chosen_drill", "policy", "message"),
     [
         (Drill((CHEAT,)), None, "the false lines would be published"),
         (Drill((CHEAT,)), Policy(replay={"map": "off"}), "the false lines would be published"),
         (Drill((CHEAT,), "cheating-combiner"), QUICK, "which this job lacks"),
     ],
 )
-def test_a_drill_that_could_not_happen_or_be_caught_is_refused(bench, rehearsal, policy, message):
+def test_a_drill_that_could_not_happen_or_be_caught_is_refused(bench, chosen_drill, policy, message):
     bench.word_count("a\n")
     with pytest.raises(UsageError, match=message):
-        bench.run(WORD_COUNT, policy, drill=rehearsal)
+        bench.run(WORD_COUNT, policy, drill=chosen_drill)
     assert not (bench.folder / "out").exists()
 
 

@@ -10,7 +10,7 @@ from airflow_amr.audit.judge import audit_attempt
 from airflow_amr.driver.loop import finish, run_tasks
 from airflow_amr.driver.report import report
 from airflow_amr.history import standing
-from airflow_amr.ledger import attempts, tables, workers
+from airflow_amr.ledger import attempts, datasets, tables, workers
 from airflow_amr.model.errors import AuditError
 from airflow_amr.model.verdict import Policy, StageFinding, Verdict
 from airflow_amr.runtime.drill import StageOutput
@@ -55,7 +55,7 @@ def test_a_sample_that_matches_passes_and_says_what_it_rules_out(tmp_path):
         "The auditor ran the mapper again on a secret sample of the task's records, and got the same output. Had 10% "
         "of the records been handled wrongly, or 10% of the output lines been false, it would have noticed with "
         "probability 0.999999. That assumes that the mapper carries nothing over from one record to the next. "
-        f"{verdict.stages[0].replayed} of 2,000 records replayed."
+        f"Records run again: {verdict.stages[0].replayed} of 2,000."
     )
 
 
@@ -165,10 +165,11 @@ def test_a_conviction_lists_the_datasets_that_the_worker_touched_and_those_deriv
     outcome = bench.run(WORD_COUNT.replace("-output out", "-output last"))
 
     assert outcome.convicted == ["local-1"]
-    found = {Path(each.dataset.output).name: each.direct for each in standing.affected(bench.amr, "local-1")}
-    assert found == {"out": True, "last": True, "second": False, "third": False}
-    assert standing.evidence_against(bench.amr, "local-1") == outcome.evidence
-    events = standing.history(bench.amr, "local-1")[-3:]
+    with bench.amr.ledger.reading() as db:
+        found = {Path(each.dataset.output).name: each.direct for each in datasets.affected_by(db, "local-1")}
+        assert found == {"out": True, "last": True, "second": False, "third": False}
+        assert workers.evidence(db, "local-1") == outcome.evidence
+        events = workers.events(db, "local-1")[-3:]
     assert [(each.standing, each.actor) for each in events] == [
         ("trusted", "ops"),
         ("suspect", "auditor"),

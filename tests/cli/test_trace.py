@@ -93,7 +93,7 @@ def test_lineage_of_a_run_and_of_an_output(chain):
         (count["job"], count["dataset"]["digest"])
     ]
     assert records(chain.cli("lineage", "top:1", "--json")) == [of_run]
-    assert f"wrote  {chain.folder}/out (dataset" in chain.cli("lineage", "zoo").stdout
+    assert f"wrote    {chain.folder}/out (dataset" in chain.cli("lineage", "zoo").stdout
     assert "latest run is monday" in chain.cli("lineage", "zoo", "friday").stderr
 
 

@@ -49,7 +49,7 @@ def sql(statement, *values):
 def test_an_output_verifies_wherever_it_is_copied(copy):
     said = amr("verify", "out")
     assert f"its {len(count_words(TEXT))} lines match the signed manifest" in said
-    assert "still reaches the head" in said
+    assert "still has every entry" in said
 
 
 def test_exit_codes(copy):

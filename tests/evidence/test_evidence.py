@@ -87,11 +87,11 @@ def test_a_third_party_verifies_and_replays_it_with_only_the_public_key(case, tm
     done = case.cli("verify", tmp_path / "evidence.tar", "--key", tmp_path / "key.pem", "--replay", env=nowhere)
     assert done.returncode == 0, done.stderr
     assert (
-        "1 dropped:\n  lost\t1\n1 altered:\n  changed\t1  ->  changed\t7\n1 invented:\n  \ufffd[2Jmade-up"
-        in done.stdout
+        "The worker dropped 1 line:\n  lost\t1\nThe worker altered 1 line:\n  changed\t1  became  changed\t7\n"
+        "The worker invented 1 line:\n  \ufffd[2Jmade-up" in done.stdout
     )
     assert "rests on the engine's record" in done.stdout
-    assert "A replay here gave the auditor's output too." in done.stdout
+    assert "was run again here, and gave the auditor's output too." in done.stdout
     assert not (tmp_path / "no-slice").exists()
 
 

@@ -11,7 +11,7 @@ from airflow_amr.history import attempt_queries, job_queries
 from airflow_amr.history.job_queries import Selection
 from airflow_amr.history.lineage import source_groups
 from airflow_amr.model.manifest import Owner
-from airflow_amr.ui.job_status import brief
+from airflow_amr.ui.job_status import job_status
 from tests.bench import MAPPER, WORD_COUNT, Bench, cheating, prose
 
 
@@ -34,17 +34,17 @@ def test_summaries_equal_the_attempts_of_a_job_whose_reducers_ran_twice(bench):
 
     tasks, replayed = Counter(), Counter()
     for stage in (stage for each in accepted for stage in each.verdict.stages):
-        tasks[stage.promise(whole.record.policy)] += 1
-        replayed[stage.promise(whole.record.policy)] += stage.replayed * (stage.stage != "combine")
+        tasks[stage.describe_check(whole.record.policy)] += 1
+        replayed[stage.describe_check(whole.record.policy)] += stage.replayed * (stage.stage != "combine")
     with bench.amr.ledger.reading() as db:
         (row,) = job_queries.of_run(db, "dag", "run")
-        briefing = brief(db, "", row, messages=True)
-        assert {each.words: each.tasks for each in briefing.promises} == tasks
-        assert {each.words: each.replayed or 0 for each in briefing.promises} == dict(replayed)
-        assert {each.method for each in briefing.promises} == {"sample", "whole"}
-        assert (briefing.maps_done, briefing.reduces_done, briefing.trouble_count) == (2, 2, 1)
-        assert (briefing.troubles[0].attempt.worker, briefing.troubles[0].rerun.state) == ("local-1", "passed")
-        assert [step.name for step in briefing.steps] == ["local-1"]
+        status = job_status(db, "", row, messages=True)
+        assert {each.words: each.tasks for each in status.promises} == tasks
+        assert {each.words: each.replayed or 0 for each in status.promises} == dict(replayed)
+        assert {each.method for each in status.promises} == {"sample", "whole"}
+        assert (status.maps_done, status.reduces_done, status.trouble_count) == (2, 2, 1)
+        assert (status.troubles[0].attempt.worker, status.troubles[0].rerun.state) == ("local-1", "passed")
+        assert [step.name for step in status.steps] == ["local-1"]
 
         found = Selection(["dag"], time.time() - job_queries.DAY, "findings", worker="local-1", text="OUT")
         assert job_queries.newest(db, found, 5) == [row]
@@ -65,5 +65,5 @@ def test_summaries_equal_the_attempts_of_a_job_whose_reducers_ran_twice(bench):
         by_worker = job_queries.by_worker(db, ["dag"])
         assert {name: each.attempts for name, each in by_worker.items()} == Counter(a.worker for a in whole.attempts)
         assert [name for name, each in by_worker.items() if each.wrong] == ["local-1"]
-        assert attempt_queries.findings_on(db, "local-1", ["dag"], 5) == [(job_id, briefing.troubles[0].attempt)]
+        assert attempt_queries.findings_on(db, "local-1", ["dag"], 5) == [(job_id, status.troubles[0].attempt)]
         assert [each.path for each in source_groups(db, job_id)] == [str(bench.folder / "in.txt")]

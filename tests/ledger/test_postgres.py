@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_amr.history import standing
-from airflow_amr.ledger import tables
+from airflow_amr.ledger import datasets, tables, workers
 from airflow_amr.model.errors import MalformedError, OutageError, UsageError
 from airflow_amr.publish.verification import check_ledger
 from tests.bench import MAPPER, WORD_COUNT, Bench, cheating, prose
@@ -21,12 +20,14 @@ def test_a_conviction_its_reach_and_the_chain(tmp_path, postgres_url):
         bench.word_count(prose(400), cheating(MAPPER, "alter"))
         (cheat,) = bench.run(WORD_COUNT, overwrite=True).convicted
 
-        listed = {each.name: (each.standing, each.wrong) for each in standing.workers_of(bench.amr)}
+        with bench.amr.ledger.reading() as db:
+            listed = {each.name: (each.standing, each.wrong) for each in workers.everyone(db)}
+            affected = [Path(each.dataset.output).name for each in datasets.affected_by(db, cheat)]
         assert (listed[cheat], listed["local-0"]) == (("quarantined", 1), ("trusted", 0))
-        assert [Path(each.dataset.output).name for each in standing.affected(bench.amr, cheat)] == ["out", "derived"]
+        assert affected == ["out", "derived"]
 
-        length, vouched = check_ledger(bench.amr, [bench.amr.key.public])
-        assert length == vouched
+        length, signed_length = check_ledger(bench.amr, [bench.amr.key.public])
+        assert length == signed_length
         with bench.amr.ledger.writing() as db:
             db.execute(tables.chain.delete().where(tables.chain.c.position == length))
         with pytest.raises(MalformedError):

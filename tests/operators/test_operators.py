@@ -220,7 +220,7 @@ def test_an_audit_that_finds_another_ledger_gives_advice(dags):
         audited_job("count", retries=1, audit_args={"pre_execute": move}, **COUNT)
     """)
     assert (run.states["count.audit"], run.tries["count.audit"]) == ("failed", 1)
-    assert "need a shared slice" in run.log
+    assert "must share their ledger and files" in run.log
 
 
 def test_rendered_text_stays_text_and_an_output_belongs_to_its_run(dags):

@@ -21,7 +21,7 @@ def test_the_sensor_waits_for_enough_accountability(dags):
     assert run.returned("enough") == str(dags.folder / "out")
     assert [run.states[name] for name in ("poked", "deferred", "soft")] == ["failed", "failed", "skipped"]
     assert (
-        f"Waited 0.5 s for {dags.folder}/out, and it was audited with an accountability of 0.99, and 0.9999" in run.log
+        f"Waited 0.5 s for {dags.folder}/out, but it was audited with an accountability of 0.99, and 0.9999" in run.log
     )
     assert run.tries["deferred"] == 1
 

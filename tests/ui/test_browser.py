@@ -88,11 +88,11 @@ def frame(page):
 def test_a_caught_cheat_is_followed_to_its_evidence(demo, page, frame, tmp_path):
     page.goto(demo.run("bad_night"))
     page.locator("a[href$='plugin/amr-run']").click()
-    expect(frame.get_by_role("heading", level=1)).to_contain_text("Held back in this run: report.")
+    expect(frame.get_by_role("heading", level=1)).to_contain_text("These tasks could not run: report.")
     blocked, rerouted = frame.get_by_role("article").nth(0), frame.get_by_role("article").nth(1)
     expect(blocked).to_contain_text(re.compile("Blocked.*unverifiable.*clear the job's task", re.DOTALL))
     expect(rerouted).to_contain_text(re.compile(r"was wrong\s+on\s+local-1\s+Convicted"))
-    expect(rerouted).to_contain_text("not against a hostile host")
+    expect(rerouted).to_contain_text("could not stop an intruder")
     expect(rerouted.locator("line.reroute")).to_have_count(1)
 
     rerouted.get_by_role("link", name="was wrong").click()

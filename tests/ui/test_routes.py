@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from airflow_amr.history import standing
+from airflow_amr.ledger import workers
 from airflow_amr.model.manifest import Owner
 from tests.bench import Bench
 from tests.ui.site import FAB, MARKUP, Site, run_jobs
@@ -114,22 +114,22 @@ def test_a_failures_message_is_treated_as_a_task_log(site):
     assert "secret stderr" in site.json("user", address)["stderr"]
 
 
-def test_only_a_slices_keepers_learn_the_cause_of_an_outage(site):
+def test_only_a_slices_administrators_learn_the_cause_of_an_outage(site):
     evidence = Path(next(each.evidence for each in site.reports["secret_count"].attempts if each.name == site.caught))
     address = site.job("secret_count", f"/attempts/{site.caught}/evidence?format=json")
     aside = evidence.rename(evidence.with_name("aside"))
     evidence.mkdir()
     try:
-        user, keeper = site.ask("user", address), site.ask("op", address)
+        user, administrator = site.ask("user", address), site.ask("op", address)
     finally:
         evidence.rmdir()
         aside.rename(evidence)
-    assert (user.status_code, keeper.status_code) == (503, 503)
-    assert str(evidence) in keeper.text
+    assert (user.status_code, administrator.status_code) == (503, 503)
+    assert str(evidence) in administrator.text
     assert str(evidence.parent) not in user.text
 
 
-def test_only_a_slices_keepers_see_jobs_of_the_command_line(site):
+def test_only_a_slices_administrators_see_jobs_of_the_command_line(site):
     for user, status in {"admin": 200, "op": 200, "user": 404, "viewer": 404, "one_dag_keeper": 404}.items():
         assert site.ask(user, site.job("", "/records")).status_code == status, user
         assert ("secret_command" in site.ask(user, "/amr/").text) == (status == 200), user
@@ -155,7 +155,7 @@ def test_the_run_tab_puts_failures_first_and_a_task_shows_only_its_job(site):
     run = site.json("viewer", RUN + "secret_dag")
     assert [each["job"]["name"] for each in run["jobs"]] == ["secret_crash", "secret_count", "secret_middle"]
     assert run["jobs"][1]["culprits"] == [{"worker": "local-1", "blame": "convicted", "standing": "quarantined"}]
-    assert "mend it and clear the job's task" in run["jobs"][0]["steps"][-1]["words"]
+    assert "fix it and clear the job's task" in run["jobs"][0]["steps"][-1]["words"]
     task = site.json("viewer", RUN + "sales&task_id=last&map_index={MAP_INDEX}")
     assert [each["job"]["name"] for each in task["jobs"]] == ["last"]
     assert [node["job"]["name"] for node in task["lineage"]["nodes"].values()] == ["last", "secret_middle"]
@@ -227,6 +227,10 @@ def test_release_needs_the_right_a_reason_and_our_own_form(site):
             user, RELEASE, "POST", headers, data={"reason": "New memory for secret_dag."} | form
         ).status_code
 
+    def last_event():
+        with site.bench.amr.ledger.reading() as db:
+            return workers.events(db, "local-1")[-1]
+
     assert 'name="token"' not in site.ask("user", WORKER).text
     assert release("user", token=token("op")) == 403
     assert release("op") == 403
@@ -235,10 +239,10 @@ def test_release_needs_the_right_a_reason_and_our_own_form(site):
     assert release("op", {"Sec-Fetch-Site": "same-site"}, token=token("op")) == 403
     assert release("op", token=token("op"), reason=" ") == 409
     assert site.ask("op", RELEASE).status_code == 405
-    assert standing.history(site.bench.amr, "local-1")[-1].standing == "quarantined"
+    assert last_event().standing == "quarantined"
 
     assert release("op", {"Sec-Fetch-Site": "same-origin"}, token=token("op")) == 303
-    last = standing.history(site.bench.amr, "local-1")[-1]
+    last = last_event()
     assert (last.standing, last.actor, last.reason) == ("trusted", "op", "New memory for secret_dag.")
     assert "secret" not in site.ask("sales", WORKER).text
     # A bearer token needs no form token, so this gets as far as finding that there is nothing to release.
@@ -268,7 +272,7 @@ def test_every_slice_shows_and_one_that_hangs_breaks_nothing(site):
     assert "far away" in site.ask("sales", f"{remote}?slice=elsewhere").text
     assert {site.ask("admin", remote + query).status_code for query in ("", "?slice=its_ledger")} == {404}
 
-    mended = {"extra": json.dumps({"home": str(other.home)})}
-    site.home.rest("PATCH", "connections/hung", hung | mended)
+    fixed = {"extra": json.dumps({"home": str(other.home)})}
+    site.home.rest("PATCH", "connections/hung", hung | fixed)
     site.home.wait_until(lambda: time.sleep(1) or not site.json("admin", "/amr/")["down"], "the slice to be back")
     assert [each["job"]["name"] for each in site.json("admin", "/amr/?q=remote")["jobs"]] == ["remote"]
