@@ -180,7 +180,9 @@ def test_a_cleared_job_runs_afresh_and_a_deferred_sensor_wakes_only_for_an_audit
     older = home.wait(bench.dag_id, run_id, "gate", ["deferred"]).returned("job")["job"]
     gate = WORD_COUNT.replace("-output out", "-output gate")
     bench.run(gate, policy=None)
-    home.wait_until(lambda: "it is unaudited" in home.read_run(bench.dag_id, run_id).log, "the sensor to look again")
+    home.wait_until(
+        lambda: "published without an audit" in home.read_run(bench.dag_id, run_id).log, "the sensor to look again"
+    )
 
     bench.word_count("new words\n")
     home.clear(bench.dag_id, run_id, "job", downstream=False)
