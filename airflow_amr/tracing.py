@@ -69,7 +69,7 @@ class Tracer:
         refine_seconds: float = REFINE_SECONDS,
         allow: Allow = lambda job: True,
     ) -> None:
-        """`amr` is a slice, or its settings; by default they come from AMR_HOME and the like.
+        """`amr` is a Slice, or its settings; by default they come from AMR_HOME and the like.
 
         Each trace may spend `refine_seconds` on replays. With 0 no job code is run, and an answer is as recorded
         unless earlier replays have confirmed it.
@@ -125,7 +125,9 @@ class Tracer:
                 else:
                     start.start_at_url(traversal, catalog, self._url(os.fspath(where)), self._allow)
             except DamagedError as error:
-                raise UsageError(f"The provenance is damaged or gone: {error}. Run the job again.") from error
+                raise UsageError(
+                    f"The files that the job stored for tracing are damaged or gone: {error}. Run the job again."
+                ) from error
             return traversal.finish()
 
     def job(self, job: str) -> JobInfo:
@@ -208,7 +210,7 @@ class Tracer:
         if not self._allow(JobInfo.of(job) if job else catalog.summary(record.job_id)):
             raise WithheldError
         if not job:
-            raise UsageError(f"What job {record.job_id} wrote at {record.output} has gone, with its provenance.")
+            raise UsageError(f"What job {record.job_id} wrote at {record.output} has gone, so it cannot be traced.")
         check_traceable(job)
         return job
 
@@ -230,13 +232,13 @@ def trace(
     refine_seconds: float = REFINE_SECONDS,
     **options: Any,
 ) -> Trace:
-    """`Tracer.trace`, for one question."""
+    """`Tracer.trace`, for a single trace."""
     with Tracer(settings, refine_seconds=refine_seconds) as tracer:
         return tracer.trace(where, lines, **options)
 
 
 def _recorded(catalog: JobCatalog, job: PublishedJob) -> bool:
-    """Someone who can read an output but not the ledger still gets an answer, unrefined."""
+    """Someone who can read an output but not the ledger still gets an answer, as recorded."""
     with suppress(OutageError, UsageError):
         return bool(catalog.record(job.dataset.digest))
     return False

@@ -115,9 +115,9 @@ class ProcessPool:
                 raise errors.OutageError("The process that starts workers and auditors ended. Try again.") from error
             return Connection(ours.detach())
 
-    def _release(self, call: Call, is_sound: bool) -> None:
+    def _release(self, call: Call, is_reusable: bool) -> None:
         if function := self._calls.pop(call, None):
-            if is_sound:
+            if is_reusable:
                 self._idle[function].append(call.connection)
             else:
                 call.connection.close()

@@ -17,11 +17,12 @@ from typing import IO, TypeAlias
 
 from airflow_amr.model.errors import UsageError
 from airflow_amr.model.recipe import OWN_PYTHON, SCRIPT_SUFFIXES, Request, SideFile
+from airflow_amr.model.value import ROLES
 from airflow_amr.storage.filesystems import Storage, is_local
 
-Member: TypeAlias = tuple[tarfile.TarInfo, IO[bytes] | None]
+_Member: TypeAlias = tuple[tarfile.TarInfo, IO[bytes] | None]
 
-MAX_BUNDLE_BYTES = 32 << 30
+_MAX_BUNDLE_BYTES = 32 << 30
 _LONGEST_PATH = 4096
 _ZIP_SUFFIXES = (".zip", ".jar")
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -34,10 +35,10 @@ def write_bundle(storage: Storage, request: Request, stream: IO[bytes]) -> None:
         for file in sorted(request.side_files, key=lambda file: file.link):
             try:
                 for member, content in _refusing_escapes(file, _members(storage, file)):
-                    if bundle.offset + member.size > MAX_BUNDLE_BYTES:
+                    if bundle.offset + member.size > _MAX_BUNDLE_BYTES:
                         raise UsageError(
                             f"With {file.url}, the side files unpack to more than the limit of "
-                            f"{MAX_BUNDLE_BYTES >> 30} GiB. Install what is that large on the workers instead."
+                            f"{_MAX_BUNDLE_BYTES >> 30} GiB. Install what is that large on the workers instead."
                         )
                     bundle.addfile(member, content)
             except (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -60,7 +61,7 @@ def check_programs(storage: Storage, request: Request, search_path: str | None) 
     for stage in recipe.stages:
         argv = recipe.program(stage).argv
         if argv and argv[0] != OWN_PYTHON:
-            _check_command(storage, f"The {stage} command", argv, request, search_path)
+            _check_command(storage, f"The {ROLES[stage]}'s command", argv, request, search_path)
 
 
 def _check_command(
@@ -76,7 +77,7 @@ def _check_command(
             raise UsageError(_not_shipped(subject, program))
         raise UsageError(
             f"{subject} runs {program}, which is neither a side file nor a program on the workers' PATH. "
-            "Install it, or ship it with -files."
+            "Install it, or ship it with `-files`."
         )
     script = next((word for word in argv[1:] if word not in _SCRIPT_OPTIONS), "")
     is_interpreter = posixpath.basename(program).startswith(
@@ -91,7 +92,7 @@ def _check_command(
 def _not_shipped(subject: str, path: str) -> str:
     return (
         f"{subject} runs {path}, which is not among the job's side files. "
-        f"Ship it with -files, and call it {posixpath.basename(path)}."
+        f"Ship it with `-files`, and name it in the command as {posixpath.basename(path)}."
     )
 
 
@@ -118,11 +119,12 @@ def _check_shebang(storage: Storage, file: SideFile, program: str) -> None:
         raise UsageError(f"{url} has a byte order mark (BOM) before its #! line. Save it as UTF-8 without one.")
     if not first_line.startswith(b"#!") and url.endswith((".py", ".pl", ".rb")):
         raise UsageError(
-            f"{url} has no #! line, so it would be run as a shell script. Add one, or put its interpreter before it."
+            f"{url} has no #! line, so it would be run as a shell script. Add one, or name its interpreter in the "
+            "command, as in `python3 mapper.py`."
         )
 
 
-def _members(storage: Storage, file: SideFile) -> Iterator[Member]:
+def _members(storage: Storage, file: SideFile) -> Iterator[_Member]:
     if file.content is not None:
         yield _entry(file.link, size=len(file.content)), io.BytesIO(file.content)
     elif file.unpack and file.url.lower().endswith(_ZIP_SUFFIXES + _TAR_SUFFIXES):
@@ -133,7 +135,7 @@ def _members(storage: Storage, file: SideFile) -> Iterator[Member]:
         yield from _tree_members(storage, file.url, file.link)
 
 
-def _tree_members(storage: Storage, url: str, name: str) -> Iterator[Member]:
+def _tree_members(storage: Storage, url: str, name: str) -> Iterator[_Member]:
     filesystem, path = storage.locate(url)
     if filesystem.isdir(path):
         yield _entry(name, tarfile.DIRTYPE), None
@@ -150,7 +152,7 @@ def _tree_members(storage: Storage, url: str, name: str) -> Iterator[Member]:
         yield _entry(name, size=size), stream
 
 
-def _zip_members(file: SideFile, stream: IO[bytes]) -> Iterator[Member]:
+def _zip_members(file: SideFile, stream: IO[bytes]) -> Iterator[_Member]:
     with zipfile.ZipFile(stream) as archive:
         for member in archive.infolist():
             name = _inside(file, member.filename)
@@ -164,7 +166,7 @@ def _zip_members(file: SideFile, stream: IO[bytes]) -> Iterator[Member]:
                     yield _entry(name, size=member.file_size), content
 
 
-def _tar_members(file: SideFile, stream: IO[bytes]) -> Iterator[Member]:
+def _tar_members(file: SideFile, stream: IO[bytes]) -> Iterator[_Member]:
     with tarfile.open(fileobj=stream) as archive:
         for member in archive:
             name = _inside(file, member.name)
@@ -187,7 +189,7 @@ def _inside(file: SideFile, name: str) -> str:
     return posixpath.normpath(f"{file.link}/{name}")
 
 
-def _refusing_escapes(file: SideFile, members: Iterator[Member]) -> Iterator[Member]:
+def _refusing_escapes(file: SideFile, members: Iterator[_Member]) -> Iterator[_Member]:
     """A link may point anywhere, as a virtualenv's do, but unpacking must never write through one."""
     links: set[str] = set()
     for member, content in members:

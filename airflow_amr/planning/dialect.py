@@ -1,11 +1,4 @@
-"""The one parser of Hadoop Streaming commands, for the command line and the operators alike.
-
-Where the paths in a command lead.
-
-Which files a job ships to its programs, and under what names.
-
-The keys at which one reducer's range ends and the next begins, for output that is ordered across its parts.
-"""
+"""The one parser of Hadoop Streaming commands, for the command line and the operators alike."""
 
 import glob
 import os
@@ -48,6 +41,9 @@ _JAVA_PROPERTIES = (
     "stream.recordreader.class",
 )
 
+_SAMPLE_PROPERTY = "mapreduce.totalorderpartitioner.path"
+_MAX_SAMPLE_BYTES = 64 << 20
+
 
 def parse(
     storage: Storage,
@@ -79,28 +75,30 @@ def parse(
     properties = concealed_properties(given, credentials)
     warnings = [*property_warnings(properties), *variable_warnings(options.pairs("cmdenv"))]
     warnings += [
-        f"The property {name} is a credential, so programs get it but storage does not. Put it in the slice's storage."
+        f"The property {name} is a credential. The job's programs get it, but it is not used to read the input or to "
+        "write the output. For that, put it in the connection's storage field."
         for name in filter(is_hadoops_credential, given)
     ]
     warnings += [
         f"-{name} has no effect, because no Java runs in a task." for name in _WITHOUT_EFFECT if name in options
     ]
     warnings += [
-        f"-{role} holds a pipe, but as on Hadoop no shell runs it. If you mean a pipeline, write bash -c '...'."
+        f"The {role}'s command holds a pipe (|), but no shell runs the command, here or on Hadoop. If you mean a "
+        "pipeline, write bash -c '...'."
         for role in ("mapper", "combiner", "reducer")
         if seems_a_pipeline(options.one(role) or "")
     ]
 
     default_system = options.one("fs") or options.one("dfs") or properties.get("fs.defaultFS", default_system)
-    places = Places(files_base, data_base, default_system)
+    resolver = _PathResolver(files_base, data_base, default_system)
     paths = [path for listed in options.all("input") for path in _split_paths(listed)]
-    inputs = tuple(map(places.data_url, paths))
+    inputs = tuple(map(resolver.data_url, paths))
     if not inputs or not options.one("output"):
         raise UsageError(f"The job has no {'-output' if inputs else '-input'}. Give a path after that option.")
-    output = places.data_url(options.one("output") or "")
+    output = resolver.data_url(options.one("output") or "")
 
     parse_umask(properties.get(UMASK, "022").strip())  # or only a node would refuse it
-    files = side_files(storage, options, properties, places)
+    files = _side_files(storage, options, properties, resolver)
     stages = Stages(options, properties, {file.link for file in files}, credentials)
     _refuse_unsupported(options, properties, stages)
     if stages.reducers > MAX_REDUCERS:
@@ -132,8 +130,9 @@ def parse(
     _refuse_credentials_for_formats(recipe)
     name = properties.get("mapreduce.job.name", "")
     if recipe.keys.partitioner == "range":
-        sample = places.data_url(properties.get(SAMPLE_PROPERTY, "_partition.lst"))
-        recipe = with_boundaries(storage, recipe, sample)
+        sample = resolver.data_url(properties.get(_SAMPLE_PROPERTY, "_partition.lst"))
+        boundaries = _read_boundaries(storage, sample, recipe.keys, recipe.reducers)
+        recipe = replace(recipe, keys=replace(recipe.keys, boundaries=boundaries))
     for_engine = {key: value for key, value in properties.items() if not is_hadoops_credential(key)}
     request = Request(recipe, inputs, output, name, files, for_engine, tuple(warnings), dict(credentials))
     _refuse_unstorable(request)
@@ -154,7 +153,10 @@ def _refuse_unstorable(request: Request) -> None:
     try:
         msgspec.json.decode(msgspec.json.encode(request), type=Request)
     except UnicodeError:
-        raise UsageError("The command holds bytes that are not UTF-8. Rename that file, or ship that value.") from None
+        raise UsageError(
+            "The command holds bytes that are not UTF-8. If they are in a file's name, rename the file. If they are in "
+            "a value, put the value in a side file."
+        ) from None
     except msgspec.ValidationError as error:
         raise UsageError(f"One of the job's settings is out of range: {error}. Correct its option.") from None
 
@@ -212,7 +214,7 @@ def _as_hadoop_url(url: str) -> str:
     return f"file:{url}" if is_local(url) else url
 
 
-class Places(NamedTuple):
+class _PathResolver(NamedTuple):
     files_base: str
     data_base: str
     default_system: str
@@ -236,17 +238,19 @@ class Places(NamedTuple):
         return path
 
 
-def side_files(storage: Storage, options: Options, properties: Properties, places: Places) -> tuple[SideFile, ...]:
+def _side_files(
+    storage: Storage, options: Options, properties: Properties, resolver: _PathResolver
+) -> tuple[SideFile, ...]:
     found = [
         SideFile(url, base_name(url))
         for path in options.all("file")
-        for url in _expand_side_file(storage, path, places.file_url)
+        for url in _expand_side_file(storage, path, resolver.file_url)
     ]
     for lists, url_of, unpack in (
-        (options.all("files"), places.file_url, False),
-        (options.all("archives"), places.file_url, True),
-        ([*options.all("cacheFile"), properties.get("mapreduce.job.cache.files", "")], places.data_url, False),
-        ([*options.all("cacheArchive"), properties.get("mapreduce.job.cache.archives", "")], places.data_url, True),
+        (options.all("files"), resolver.file_url, False),
+        (options.all("archives"), resolver.file_url, True),
+        ([*options.all("cacheFile"), properties.get("mapreduce.job.cache.files", "")], resolver.data_url, False),
+        ([*options.all("cacheArchive"), properties.get("mapreduce.job.cache.archives", "")], resolver.data_url, True),
     ):
         for entry in filter(None, map(str.strip, ",".join(lists).split(","))):
             path, _, link = entry.partition("#")
@@ -255,9 +259,15 @@ def side_files(storage: Storage, options: Options, properties: Properties, place
     by_link: dict[str, SideFile] = {}
     for file in found:
         if file.link in ("", ".", "..") or "/" in file.link:
-            raise UsageError(f"{file.url} cannot be linked as {file.link!r}. Put a plain file name after a #.")
+            raise UsageError(
+                f"The side file {file.url} cannot be named {file.link!r} in the program's folder. Give it a plain file "
+                "name, as in PATH#NAME."
+            )
         if (other := by_link.setdefault(file.link, file)) != file:
-            raise UsageError(f"{other.url} and {file.url} would both be named {file.link}. Rename one with #name.")
+            raise UsageError(
+                f"The side files {other.url} and {file.url} would both be named {file.link} in the program's folder. "
+                "Give one another name, as in PATH#NAME."
+            )
     return tuple(by_link.values())
 
 
@@ -272,31 +282,20 @@ def _expand_side_file(storage: Storage, path: str, url_of: Callable[[str], str])
         yield url
 
 
-SAMPLE_PROPERTY = "mapreduce.totalorderpartitioner.path"
-MAX_SAMPLE_BYTES = 64 << 20
-
-
-def with_boundaries(storage: Storage, recipe: Recipe, sample_url: str) -> Recipe:
-    return replace(
-        recipe,
-        keys=replace(recipe.keys, boundaries=_read_boundaries(storage, sample_url, recipe.keys, recipe.reducers)),
-    )
-
-
 def _read_boundaries(storage: Storage, url: str, rules: KeyRules, reducers: int) -> tuple[bytes, ...]:
-    """Evenly spaced keys of a text file that has one on each line. With one fewer than the reducers, all of them."""
-    advice = f"Set {SAMPLE_PROPERTY} to a text file with a sample of the keys, one on each line."
+    """The keys at which one reducer's range ends and the next begins, evenly spaced in a file of one key a line."""
+    advice = f"Write a sample of the keys to a text file, one on each line, and add `-D {_SAMPLE_PROPERTY}=FILE`."
     try:
         with storage.open_read(url) as stream:
-            data = stream.read(MAX_SAMPLE_BYTES + 1)
+            data = stream.read(_MAX_SAMPLE_BYTES + 1)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise UsageError(f"TotalOrderPartitioner cannot read {url}. {advice}") from error
-    if len(data) > MAX_SAMPLE_BYTES or data.startswith(b"SEQ\x06"):
-        raise UsageError(f"{url} is a SequenceFile, or is larger than {MAX_SAMPLE_BYTES >> 20} MiB. {advice}")
+    if len(data) > _MAX_SAMPLE_BYTES or data.startswith(b"SEQ\x06"):
+        raise UsageError(f"{url} is a SequenceFile, or is larger than {_MAX_SAMPLE_BYTES >> 20} MiB. {advice}")
     # A job that prints bare keys leaves a tab after each.
     sample = [line.removesuffix(b"\t") for line in data.removeprefix(b"\xef\xbb\xbf").splitlines() if line]
     if not sample or reducers < 2:
         return ()
     keys = binaries(running_total(np.array(list(map(len, sample)))), b"".join(sample))
-    places = np.maximum(np.arange(1, reducers) * (len(sample) + 1) // reducers - 1, 0)
-    return tuple(take(keys, stable_order(sort_keys(keys, rules))[places]).to_pylist())
+    positions = np.maximum(np.arange(1, reducers) * (len(sample) + 1) // reducers - 1, 0)
+    return tuple(take(keys, stable_order(sort_keys(keys, rules))[positions]).to_pylist())

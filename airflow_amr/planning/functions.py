@@ -1,6 +1,7 @@
 """Turns Python functions into programs and side files, which are all that the runtime knows.
 
-A function and all of the user's code and values that it reaches, as bytes that are the same in every process.
+A function's snapshot holds all of the user's code and values that it refers to. Its bytes are the same in every
+process.
 """
 
 import dis
@@ -31,12 +32,16 @@ Function: TypeAlias = Callable[..., Any]
 Functions: TypeAlias = Mapping[str, Function]
 """By role: `mapper`, `combiner` or `reducer`."""
 
-PREFIX = "py:"
+_PREFIX = "py:"
+
+_CACHED_FUNCTION = type(functools.cache(len))
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_SHORTEST_CREDENTIAL = 8  # a shorter text under such a name is more likely a setting, as in END_TOKEN = "</s>"
 
 
 def function_options(functions: Functions) -> list[str]:
     """Words that hold these functions' places in a command."""
-    return [word for role in functions for word in (f"-{role}", f"{PREFIX}function")]
+    return [word for role in functions for word in (f"-{role}", f"{_PREFIX}function")]
 
 
 def with_functions(storage: Storage, request: Request, given: Functions, folder: str) -> Request:
@@ -49,7 +54,7 @@ def with_functions(storage: Storage, request: Request, given: Functions, folder:
     functions = {
         role: given[role] if role in given else _import(role, program.argv, folder, shipped)
         for role, program in programs.items()
-        if program.argv and program.argv[0].startswith(PREFIX)
+        if program.argv and program.argv[0].startswith(_PREFIX)
     }
     if not functions:
         return request
@@ -114,9 +119,11 @@ def _input_schemas(storage: Storage, request: Request) -> dict[str, bytes]:
 
 
 def _import(role: str, argv: tuple[str, ...], folder: str, shipped: list[str]) -> Function:
-    module, _, name = argv[0].removeprefix(PREFIX).partition(":")
+    module, _, name = argv[0].removeprefix(_PREFIX).partition(":")
     if len(argv) > 1 or not module or not name or "/" in module:
-        raise UsageError(f"-{role} is {' '.join(argv)}. Name a function as {PREFIX}module:function, with no arguments.")
+        raise UsageError(
+            f"-{role} is {' '.join(argv)}. Name a function as {_PREFIX}module:function, with no arguments."
+        )
     before, sys.path = sys.path, [folder, *shipped, *sys.path]
     try:
         found: Any = importlib.import_module(module.removesuffix(".py"))
@@ -144,13 +151,12 @@ def _check_signature(function: Function, subject: str, is_batch: bool) -> None:
     try:
         inspect.signature(function).bind(*range(1 if is_batch else 2))
     except (TypeError, ValueError):
-        takes = "one argument, a table" if is_batch else "two arguments, a key and a value or values (or be a @batch)"
+        takes = (
+            "one argument, a table"
+            if is_batch
+            else "two arguments, a key and a value or values (or one table, with the @batch decorator)"
+        )
         raise UsageError(f"{subject} must be a function that takes {takes}.") from None
-
-
-_CACHED_FUNCTION = type(functools.cache(len))
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
-_SHORTEST_CREDENTIAL = 8  # a shorter text under such a name is more likely a setting, as in END_TOKEN = "</s>"
 
 
 def snapshot(function: Callable[..., Any], subject: str) -> bytes:
@@ -216,7 +222,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, str | bytes) and len(value) >= _SHORTEST_CREDENTIAL and is_credential(name):
             raise UsageError(
                 f"{self._subject} uses {name}, which looks like a credential and would be stored with its code. "
-                "Pass it in an environment variable of the job, under that name. If it is none, rename it."
+                "Pass it in an environment variable of the job, under that name. If it is not a secret, rename it."
             )
 
     def _refuse_airflow(self, value: Any, name: str) -> None:

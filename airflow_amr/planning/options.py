@@ -1,6 +1,6 @@
-"""The two ways in which a command becomes words: a shell's for the job's command, and Hadoop's for a program's.
+"""Splits a Hadoop Streaming command into words, and gathers its options by name.
 
-The options of a Hadoop Streaming command, gathered by name.
+The job's command is split as a shell would split it, and a program's command as Hadoop does.
 """
 
 import difflib
@@ -20,6 +20,17 @@ _SHELL_PIECE = re.compile(
 )
 _EXPANSION = r"`|\$[\w{(]"
 _LAUNCHER_NAMES = ("hadoop", "yarn", "mapred", "hadoop-streaming")
+
+_FLAGS = ("lazyOutput", "background", "verbose", "info", "debug")
+_ONE_VALUE = (
+    *("output", "mapper", "combiner", "reducer", "inputformat", "outputformat", "partitioner", "numReduceTasks"),
+    *("io", "inputreader", "mapdebug", "reducedebug", "additionalconfspec"),
+    *("D", "conf", "fs", "dfs", "jt", "files", "archives", "libjars", "tokenCacheFile"),
+    "secret",
+)
+# A shell's glob gives these several values.
+_MANY_VALUES = ("input", "file", "cacheFile", "cacheArchive", "cmdenv", "jobconf")
+_NAMES = (*_FLAGS, *_ONE_VALUE, *_MANY_VALUES)
 
 
 def shell_words(command: str) -> list[str]:
@@ -86,18 +97,6 @@ def program_words(command: str) -> tuple[str, ...]:
 def seems_a_pipeline(command: str) -> bool:
     """Whether a program's command has a `|` of its own, outside quotes and before what could be a program."""
     return re.search(r" \| +[\w./]", re.sub(r""""[^"]*"|'[^']*'""", "_", command)) is not None
-
-
-_FLAGS = ("lazyOutput", "background", "verbose", "info", "debug")
-_ONE_VALUE = (
-    *("output", "mapper", "combiner", "reducer", "inputformat", "outputformat", "partitioner", "numReduceTasks"),
-    *("io", "inputreader", "mapdebug", "reducedebug", "additionalconfspec"),
-    *("D", "conf", "fs", "dfs", "jt", "files", "archives", "libjars", "tokenCacheFile"),
-    "secret",
-)
-# A shell's glob gives these several values.
-_MANY_VALUES = ("input", "file", "cacheFile", "cacheArchive", "cmdenv", "jobconf")
-_NAMES = (*_FLAGS, *_ONE_VALUE, *_MANY_VALUES)
 
 
 class Options:

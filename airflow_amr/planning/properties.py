@@ -1,7 +1,4 @@
-"""A job's properties: read from -conf, -D and -jobconf, checked, and spelt as environment variables.
-
-The names of Hadoop's job properties.
-"""
+"""A job's properties: read from -conf, -D and -jobconf, checked, and spelt as environment variables."""
 
 import difflib
 import re
@@ -35,7 +32,9 @@ class Properties(dict[str, str]):
     def separator(self, name: str) -> str:
         text = self.get(name) or "\t"
         if "\n" in text or "\r" in text:
-            raise UsageError(f"{name} holds a line end, which would break each record in two. Choose another.")
+            raise UsageError(
+                f"{name} holds a line end, which would break each record in two. Choose another separator."
+            )
         return text
 
 
@@ -84,7 +83,10 @@ def property_warnings(properties: Mapping[str, str]) -> Iterator[str]:
         ):
             yield f"The property {name} looks like a misspelling of {close[0]}. It is passed on as it is."
         elif name.endswith(("separator", "delimiter")) and re.fullmatch(r"(\\(?:[tnr]|u?[0-9]+|x\w\w))+", value):
-            yield f"{name} is the characters {value}, as it is in Hadoop. For the escape, write $'{value}'."
+            yield (
+                f"{name} is set to the literal characters {value}, because Hadoop does not read backslash escapes. "
+                f"If you mean the escape, write $'{value}' in a shell, or the character itself in Python."
+            )
         elif name.endswith(".failures.maxpercent") and value.strip() != "0":
             yield f"{name} has no effect: nothing is published unless every task passes."
 
@@ -92,11 +94,11 @@ def property_warnings(properties: Mapping[str, str]) -> Iterator[str]:
 def variable_warnings(cmdenv: Mapping[str, str]) -> Iterator[str]:
     for name, value in cmdenv.items():
         if " " in value:
-            yield f"-cmdenv {name} holds a space. Programs get all of it, where Hadoop cuts it at the first space."
+            yield f"-cmdenv {name} holds a space. Here programs get the whole value, but Hadoop cuts it at that space."
 
 
 def stage_variables(properties: Properties, stage: str) -> dict[str, str]:
-    """What `mapreduce.map.env=A=1,B=2` and `mapreduce.map.env.C=3` set, or their twins for reduce."""
+    """What `mapreduce.map.env=A=1,B=2` and `mapreduce.map.env.C=3` set, or the same for reduce."""
     name = f"mapreduce.{stage}.env"
     listed = properties.get(name, properties.get("mapred.child.env", ""))
     variables = {key: quoted or plain for key, quoted, plain in re.findall(r'(\w+)=(?:"([^"]*)"|([^,]*))', listed)}

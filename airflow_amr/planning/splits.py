@@ -1,7 +1,4 @@
-"""Dividing a job's input among map tasks, as Hadoop does on YARN.
-
-The files that a job's inputs name, by the rules of Hadoop's FileInputFormat and its globs.
-"""
+"""Lists a job's input files and divides them among map tasks, by the rules of Hadoop's FileInputFormat on YARN."""
 
 import fnmatch
 import re
@@ -14,16 +11,15 @@ from airflow_amr.model.errors import UsageError
 from airflow_amr.model.job import InputFile, Split
 from airflow_amr.model.recipe import Request
 from airflow_amr.planning.properties import Properties
-from airflow_amr.storage.filesystems import LOCAL, Storage, is_local, stamp
+from airflow_amr.storage.filesystems import LOCAL, Storage, base_name, is_local, stamp
 from airflow_amr.storage.formats import input_format
 
-DEFAULT_BLOCK_BYTES = 32 << 20
-MAX_MAPS = 100_000
+_DEFAULT_BLOCK_BYTES = 32 << 20
+_MAX_MAPS = 100_000
 _INPUT = "mapreduce.input.fileinputformat."
 _REMOTE_READERS = 16
 
-
-Entry: TypeAlias = tuple[str, Mapping[str, Any]]
+_Entry: TypeAlias = tuple[str, Mapping[str, Any]]
 """A URL, and what its file system says about it."""
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -41,9 +37,9 @@ def plan_splits(storage: Storage, request: Request) -> list[Split]:
         share = sum(info["size"] for _, info in entries) // maps
         least = max(properties.number(_INPUT + "split.minsize", 1), 1)
 
-        def divide(entry: Entry) -> list[Split]:
+        def divide(entry: _Entry) -> list[Split]:
             url, info = entry
-            block = info.get("block_size") or info.get("blockSize") or DEFAULT_BLOCK_BYTES
+            block = info.get("block_size") or info.get("blockSize") or _DEFAULT_BLOCK_BYTES
             return reader.splits(InputFile(url, info["size"], stamp(info)), max(least, min(share, block)))
 
         # A format looks at the start of each file, which is a round trip unless the file is local.
@@ -56,13 +52,13 @@ def plan_splits(storage: Storage, request: Request) -> list[Split]:
     return sorted(splits, key=lambda split: -split.length)
 
 
-def _list_inputs(storage: Storage, request: Request, properties: Properties) -> list[Entry]:
+def _list_inputs(storage: Storage, request: Request, properties: Properties) -> list[_Entry]:
     recursive = properties.flag(_INPUT + "input.dir.recursive", False)
     skip_folders = properties.flag(_INPUT + "input.dir.nonrecursive.ignore.subdirs", False)
     entries = [
         entry
         for pattern in request.inputs
-        for entry in list_files(storage, pattern, recursive=recursive, skip_folders=skip_folders)
+        for entry in _list_files(storage, pattern, recursive=recursive, skip_folders=skip_folders)
     ]
     for url, info in entries:
         if info["type"] != "file":
@@ -74,28 +70,28 @@ def _list_inputs(storage: Storage, request: Request, properties: Properties) -> 
 
 
 def _refuse_too_many(maps: int) -> None:
-    if maps > MAX_MAPS:
+    if maps > _MAX_MAPS:
         raise UsageError(
-            f"The job would have {maps:,} map tasks, and the limit is {MAX_MAPS:,}. "
-            f"Ask for fewer, join small files, or raise {_INPUT}split.minsize."
+            f"The job would have {maps:,} map tasks, and the limit is {_MAX_MAPS:,}. "
+            f"Ask for fewer, join small files, or make splits larger with `-D {_INPUT}split.minsize=BYTES`."
         )
 
 
-def list_files(storage: Storage, pattern: str, *, recursive: bool, skip_folders: bool) -> Iterator[Entry]:
+def _list_files(storage: Storage, pattern: str, *, recursive: bool, skip_folders: bool) -> Iterator[_Entry]:
     """Each folder's files come in order of name. A path that exists is never read as a glob."""
     matches = _existing(storage, pattern) or [
         entry for _, entry in sorted({e[0]: e for choice in _choices(pattern) for e in _match(storage, choice)}.items())
     ]
     visible = [entry for entry in matches if not _is_hidden(entry[0])]
     if matches and not visible:
-        raise UsageError(f"The input {pattern} is hidden, as every name that starts with _ or . is. Rename it.")
+        raise UsageError(f"The input {pattern} is hidden, because its name starts with _ or a dot. Rename it.")
     if not visible:
         raise UsageError(f"The input {pattern} does not exist or matches no file. Check the path.")
     for url, info in visible:
         yield from _files_in(storage, url, recursive, skip_folders) if info["type"] == "directory" else [(url, info)]
 
 
-def _files_in(storage: Storage, folder: str, recursive: bool, skip_folders: bool) -> Iterator[Entry]:
+def _files_in(storage: Storage, folder: str, recursive: bool, skip_folders: bool) -> Iterator[_Entry]:
     for url, info in _children(storage, folder):
         if _is_hidden(url):
             continue
@@ -105,8 +101,8 @@ def _files_in(storage: Storage, folder: str, recursive: bool, skip_folders: bool
             yield from _files_in(storage, url, recursive, skip_folders)
         elif not skip_folders:
             raise UsageError(
-                f"The input {folder} holds the folder {_last_name(url)}. Name the files with a glob, "
-                "or add -D mapreduce.input.fileinputformat.input.dir.recursive=true."
+                f"The input {folder} holds the folder {base_name(url)}. Name the files with a glob, "
+                "or add `-D mapreduce.input.fileinputformat.input.dir.recursive=true`."
             )
 
 
@@ -119,7 +115,7 @@ def _choices(pattern: str) -> Iterator[str]:
         yield pattern
 
 
-def _match(storage: Storage, pattern: str) -> list[Entry]:
+def _match(storage: Storage, pattern: str) -> list[_Entry]:
     if not _WILDCARD.search(re.sub(r"\\.", "", pattern)):
         return _existing(storage, re.sub(r"\\(.)", r"\1", pattern))
     parent, _, name = pattern.rpartition("/")
@@ -132,11 +128,11 @@ def _match(storage: Storage, pattern: str) -> list[Entry]:
         entry
         for folder in folders
         for entry in _children(storage, folder)
-        if fnmatch.fnmatchcase(_last_name(entry[0]), name)
+        if fnmatch.fnmatchcase(base_name(entry[0]), name)
     ]
 
 
-def _existing(storage: Storage, url: str) -> list[Entry]:
+def _existing(storage: Storage, url: str) -> list[_Entry]:
     filesystem, path = storage.locate(url)
     try:
         return [(url, _through_links(url, filesystem.info(path)))]
@@ -144,10 +140,10 @@ def _existing(storage: Storage, url: str) -> list[Entry]:
         return []
 
 
-def _children(storage: Storage, folder: str) -> list[Entry]:
+def _children(storage: Storage, folder: str) -> list[_Entry]:
     filesystem, path = storage.locate(folder)
     filesystem.invalidate_cache(path)
-    found = {f"{folder.rstrip('/')}/{_last_name(info['name'])}": info for info in filesystem.ls(path, detail=True)}
+    found = {f"{folder.rstrip('/')}/{base_name(info['name'])}": info for info in filesystem.ls(path, detail=True)}
     return [(url, _through_links(url, found[url])) for url in sorted(found)]
 
 
@@ -157,9 +153,5 @@ def _through_links(url: str, info: Mapping[str, Any]) -> Mapping[str, Any]:
     return info
 
 
-def _last_name(url: str) -> str:
-    return url.rstrip("/").rpartition("/")[2]
-
-
 def _is_hidden(url: str) -> bool:
-    return _last_name(url).startswith(("_", "."))
+    return base_name(url).startswith(("_", "."))

@@ -1,8 +1,6 @@
-"""The Java classes that a command may name. Any other is refused by name.
+"""From a command's options and properties to a job's programs, its formats and its rules for keys.
 
-A job's programs, and the formats at its two ends.
-
-How a job's keys are partitioned, ordered and grouped, from its options and properties.
+The tables list the Java classes that a command may name. Any other is refused by name.
 """
 
 import os
@@ -20,59 +18,49 @@ from airflow_amr.planning.properties import Properties, stage_variables
 from airflow_amr.runtime.builtins import FIELD_MARK
 from airflow_amr.storage.filesystems import base_name
 
-Meaning = TypeVar("Meaning")
+_Meaning = TypeVar("_Meaning")
 
 _MAPRED = "org.apache.hadoop.mapred."
 _LIB = _MAPRED + "lib."
 _COMPRESS = "org.apache.hadoop.io.compress."
 
-INPUT_FORMATS = {
+_INPUT_FORMATS = {
     _MAPRED + "TextInputFormat": "text",
     _MAPRED + "KeyValueTextInputFormat": "key-value-text",
     _LIB + "NLineInputFormat": "n-line",
 }
-OUTPUT_FORMATS = {_MAPRED + "TextOutputFormat": "text"}
-PARTITIONERS: dict[str, Literal["hash", "key-field", "range"]] = {
+_OUTPUT_FORMATS = {_MAPRED + "TextOutputFormat": "text"}
+_PARTITIONERS: dict[str, Literal["hash", "key-field", "range"]] = {
     _LIB + "HashPartitioner": "hash",
     _LIB + "KeyFieldBasedPartitioner": "key-field",
     _LIB + "TotalOrderPartitioner": "range",
 }
-COMPARATORS = {
+_COMPARATORS = {
     "org.apache.hadoop.io.Text$Comparator": False,
     _LIB + "KeyFieldBasedComparator": True,
     "org.apache.hadoop.mapreduce.lib.partition.KeyFieldBasedComparator": True,
 }
-CODECS = {
+_CODECS = {
     _COMPRESS + "DefaultCodec": "deflate",
     _COMPRESS + "DeflateCodec": "deflate",
     _COMPRESS + "GzipCodec": "gzip",
     _COMPRESS + "BZip2Codec": "bzip2",
     _COMPRESS + "ZStandardCodec": "zstd",
 }
-MAPPERS = {_LIB + "IdentityMapper": "identity"}
-COMBINERS = {_LIB + "IdentityReducer": "identity"}
-REDUCERS = {**COMBINERS, _LIB + "aggregate.ValueAggregatorReducer": "aggregate"}
-
-
-def looks_like_class(text: str) -> bool:
-    """`com.example.Mapper` does. `mapper.py` and `count.R` do not."""
-    return re.fullmatch(r"(?:[a-z_]\w*\.)+[A-Z][\w$]*[a-z][\w$]*", text) is not None
-
-
-def meaning_of(name: str, supported: Mapping[str, Meaning], place: str) -> Meaning:
-    for full_name, meaning in supported.items():
-        if name.strip() in (full_name, full_name.rpartition(".")[2]):
-            return meaning
-    raise UsageError(f"{refusal(place, name)} The supported classes are {', '.join(supported)}.")
-
-
-def refusal(place: str, name: str) -> str:
-    return f"{place} names the Java class {name}, which is not supported, because no Java runs in a task."
-
+_MAPPERS = {_LIB + "IdentityMapper": "identity"}
+_COMBINERS = {_LIB + "IdentityReducer": "identity"}
+_REDUCERS = {**_COMBINERS, _LIB + "aggregate.ValueAggregatorReducer": "aggregate"}
 
 _CODEC = "mapreduce.output.fileoutputformat.compress.codec"
 _KEY_VALUE_SEPARATOR = "mapreduce.input.keyvaluelinerecordreader.key.value.separator"
-_TEXT_FORMATS = frozenset(INPUT_FORMATS.values())
+_TEXT_FORMATS = frozenset(_INPUT_FORMATS.values())
+
+_COMPARATOR = "mapreduce.job.output.key.comparator.class"
+_SORT_OPTIONS = "mapreduce.partition.keycomparator.options"
+_PARTITION_OPTIONS = "mapreduce.partition.keypartitioner.options"
+_PARTITION_FIELDS = "num.key.fields.for.partition"
+_SEPARATOR = "mapreduce.map.output.key.field.separator"
+_SPEC = re.compile(r"([1-9]\d{0,8})(?:\.([1-9]\d{0,8}))?([nr]*)(?:,(\d{1,9})(?:\.(\d{1,9}))?([nr]*))?", re.ASCII)
 
 
 class Stages:
@@ -108,7 +96,7 @@ class Stages:
         return Program((), separator, separator)
 
     def combiner(self) -> Program | None:
-        if self._reducer == "aggregate" or self._built_in("combiner", COMBINERS):
+        if self._reducer == "aggregate" or self._built_in("combiner", _COMBINERS):
             return None
         return self._command("combiner", "reduce")
 
@@ -132,7 +120,10 @@ class Stages:
             options["key_separator"] = properties.separator("stream.map.input.field.separator")
         if name == "text" and (delimiter := properties.get("textinputformat.record.delimiter")):
             if self._mapper == "identity":
-                raise UsageError("With textinputformat.record.delimiter a record may hold line ends. Add -mapper cat.")
+                raise UsageError(
+                    "With textinputformat.record.delimiter a record may hold line ends, which the identity mapper "
+                    "cannot pass on. Add `-mapper cat`."
+                )
             options["delimiter"] = delimiter
         if name == "key-value-text":
             options["cut_at"] = properties.separator(_KEY_VALUE_SEPARATOR)
@@ -143,26 +134,26 @@ class Stages:
         return Format(name, options)
 
     def output_format(self) -> Format:
-        name = _named_format(self._options, "outputformat", OUTPUT_FORMATS)
+        name = _named_format(self._options, "outputformat", _OUTPUT_FORMATS)
         options = {} if name == "text" else self._own_options("amr.output.")
         if self._properties.flag("mapreduce.output.fileoutputformat.compress", False):
-            options["codec"] = meaning_of(self._properties.get(_CODEC, "DefaultCodec"), CODECS, _CODEC)
+            options["codec"] = _meaning_of(self._properties.get(_CODEC, "DefaultCodec"), _CODECS, _CODEC)
         return Format(name, options)
 
     @property
     def _format_name(self) -> str:
-        return _named_format(self._options, "inputformat", INPUT_FORMATS)
+        return _named_format(self._options, "inputformat", _INPUT_FORMATS)
 
     @property
     def _mapper(self) -> str | None:
-        return self._built_in("mapper", MAPPERS)
+        return self._built_in("mapper", _MAPPERS)
 
     @property
     def _reducer(self) -> str | None:
         text = self._options.one("reducer") or ""
         if text == "NONE" or not self.reducers:
             return "identity"
-        return "aggregate" if text.lower() == "aggregate" else self._built_in("reducer", REDUCERS)
+        return "aggregate" if text.lower() == "aggregate" else self._built_in("reducer", _REDUCERS)
 
     @property
     def _identity_separator(self) -> str:
@@ -174,8 +165,8 @@ class Stages:
         text = self._options.one(option)
         if text is None:
             return "identity"
-        if looks_like_class(text) and text not in self._links:
-            return meaning_of(text, supported, f"-{option}")
+        if _looks_like_class(text) and text not in self._links:
+            return _meaning_of(text, supported, f"-{option}")
         return None
 
     def _command(self, option: str, side: str) -> Program:
@@ -198,7 +189,9 @@ class Stages:
     def _wire_format(self, name: str) -> str:
         value = (self._options.one("io") or self._properties.get(name, "text")).lower()
         if value not in ("text", "keyonlytext"):
-            raise UsageError(f"The wire format {value} is not supported. Programs must read and print lines of text.")
+            raise UsageError(
+                f"-io or {name} is {value}, which is not supported. Programs must read and print lines of text."
+            )
         return value
 
     def _separator(self, name: str) -> bytes:
@@ -208,39 +201,27 @@ class Stages:
         return {name.removeprefix(prefix): value for name, value in self._properties.items() if name.startswith(prefix)}
 
 
-def _named_format(options: Options, option: str, supported: Mapping[str, str]) -> str:
-    """A Java class, or the registered name of a format, such as `parquet`."""
-    name = options.one(option) or "text"
-    return name if name.islower() and "." not in name else meaning_of(name, supported, f"-{option}")
-
-
-_COMPARATOR = "mapreduce.job.output.key.comparator.class"
-_SORT_OPTIONS = "mapreduce.partition.keycomparator.options"
-_PARTITION_OPTIONS = "mapreduce.partition.keypartitioner.options"
-_PARTITION_FIELDS = "num.key.fields.for.partition"
-_SEPARATOR = "mapreduce.map.output.key.field.separator"
-_SPEC = re.compile(r"([1-9]\d{0,8})(?:\.([1-9]\d{0,8}))?([nr]*)(?:,(\d{1,9})(?:\.(\d{1,9}))?([nr]*))?", re.ASCII)
-
-
 def key_rules(partitioner: str | None, properties: Properties, keys_are_offsets: bool, warnings: list[str]) -> KeyRules:
     partitioner = partitioner or properties.get("mapred.partitioner.class", "HashPartitioner")
-    kind = meaning_of(partitioner, PARTITIONERS, "-partitioner")
+    kind = _meaning_of(partitioner, _PARTITIONERS, "-partitioner")
     comparator = properties.get(_COMPARATOR, "Text$Comparator")
-    sorts_by_field = meaning_of(comparator, COMPARATORS, _COMPARATOR)
+    sorts_by_field = _meaning_of(comparator, _COMPARATORS, _COMPARATOR)
 
     partition_by: tuple[KeyField, ...] = ()
     if kind == "key-field":
         count = properties.number(_PARTITION_FIELDS, 0)
-        specs = parse_specs(_PARTITION_OPTIONS, properties, warnings)
+        specs = _parse_specs(_PARTITION_OPTIONS, properties, warnings)
         partition_by = (KeyField(last_field=count),) if _PARTITION_FIELDS in properties else specs
     elif unused := {_PARTITION_FIELDS, _PARTITION_OPTIONS} & properties.keys():
-        warnings.append(f"{min(unused)} has no effect without -partitioner KeyFieldBasedPartitioner, as in Hadoop.")
+        warnings.append(f"{min(unused)} has no effect without `-partitioner KeyFieldBasedPartitioner`, as in Hadoop.")
 
     sort_by: tuple[KeyField, ...] = (KeyField(numeric=True),) if keys_are_offsets else ()
     if sorts_by_field:
-        sort_by = parse_specs(_SORT_OPTIONS, properties, warnings)
+        sort_by = _parse_specs(_SORT_OPTIONS, properties, warnings)
     elif _SORT_OPTIONS in properties:
-        warnings.append(f"{_SORT_OPTIONS} has no effect without {_COMPARATOR}=KeyFieldBasedComparator, as in Hadoop.")
+        warnings.append(
+            f"{_SORT_OPTIONS} has no effect without `-D {_COMPARATOR}=KeyFieldBasedComparator`, as in Hadoop."
+        )
 
     group_separator = _SEPARATOR if _SEPARATOR in properties else "stream.map.output.field.separator"
     return KeyRules(
@@ -253,7 +234,29 @@ def key_rules(partitioner: str | None, properties: Properties, keys_are_offsets:
     )
 
 
-def parse_specs(name: str, properties: Properties, warnings: list[str]) -> tuple[KeyField, ...]:
+def _looks_like_class(text: str) -> bool:
+    """`com.example.Mapper` does. `mapper.py` and `count.R` do not."""
+    return re.fullmatch(r"(?:[a-z_]\w*\.)+[A-Z][\w$]*[a-z][\w$]*", text) is not None
+
+
+def _meaning_of(name: str, supported: Mapping[str, _Meaning], place: str) -> _Meaning:
+    for full_name, meaning in supported.items():
+        if name.strip() in (full_name, full_name.rpartition(".")[2]):
+            return meaning
+    raise UsageError(f"{refusal(place, name)} The supported classes are {', '.join(supported)}.")
+
+
+def refusal(place: str, name: str) -> str:
+    return f"{place} names the Java class {name}, which is not supported, because no Java runs in a task."
+
+
+def _named_format(options: Options, option: str, supported: Mapping[str, str]) -> str:
+    """A Java class, or the registered name of a format, such as `parquet`."""
+    name = options.one(option) or "text"
+    return name if name.islower() and "." not in name else _meaning_of(name, supported, f"-{option}")
+
+
+def _parse_specs(name: str, properties: Properties, warnings: list[str]) -> tuple[KeyField, ...]:
     """Read options in the style of `sort`, such as `-k1,1 -k2,2nr`."""
     fields, flags = [], ""
     for word in re.sub(r"-k\s+", "-k", properties.get(name, "")).split():

@@ -1,9 +1,4 @@
-"""What a trace returns. Its records are counted at once, and read only when they are asked for.
-
-Pages through and searches one file of a job.
-
-Writes a trace's records as files that a job can be run on again.
-"""
+"""What a trace returns, and how to search and export it. Records are counted at once, and read only on demand."""
 
 import base64
 import os
@@ -33,7 +28,13 @@ from airflow_amr.support.byte_strings import bytes_of, join, scalar, to_arrow, t
 
 Side = Literal["input", "output"]
 _TESTED_NEARBY = (
-    "In a large job, replays test what a record does to its neighbours. To test for effects further on, add --complete."
+    "The trace passed through a large job, where it tested only how each record or group affects those near it. If a "
+    "program carries a value further than that, the answer misses the lines that it affects. To test whole tasks, add "
+    "`--complete`."
+)
+_AS_RECORDED = (
+    "The answer is as recorded: it is what the job noted while it ran, and has not been confirmed by running the "
+    "programs again. It may miss records if a program carries values from one record or group to another."
 )
 
 
@@ -90,7 +91,7 @@ class Note(NamedTuple):
 
 
 class Context(NamedTuple):
-    """Something that the records' results may also depend on, and that is not traced."""
+    """A header line or a side file. Any of a job's output may depend on it, so it is listed and not traced."""
 
     kind: Literal["header", "side file"]
     job: str
@@ -136,6 +137,8 @@ class File:
 
 
 class FileRecords(NamedTuple):
+    """The part of an answer that lies in one file."""
+
     file: File
     candidates: Candidates
 
@@ -152,11 +155,11 @@ class Trace:
     headers: list[FileRecords] = field(default_factory=list)
     side_files: list[Context] = field(default_factory=list)
     unconfirmed: dict[str, list[str]] = field(default_factory=dict)
-    """The names of the jobs through which no replay has confirmed the way, by the reason."""
+    """For each reason why recorded spans could not be confirmed, the names of the jobs that it applies to."""
     tested_nearby: bool = False
     """A forward trace crossed a large job, where replays tested only the neighbours of what it used."""
     complete: bool = True
-    """False if a way on was gone, unaudited or withheld, so that records may be missing."""
+    """False if records may be missing, because a job or file on the way was changed, gone, unaudited or withheld."""
 
     @property
     def count(self) -> int:
@@ -172,11 +175,8 @@ class Trace:
         """What an answer that is only as recorded takes on trust, and why; or what replays left untested."""
         if not self.unconfirmed:
             return [_TESTED_NEARBY] * self.tested_nearby
-        caveat = (
-            "The answer is as recorded: no replay has confirmed it, so it may miss records if a program carries values "
-            "from one record or group to another."
-        )
-        return [caveat, *(f"For {', '.join(dict.fromkeys(names))}, {why}." for why, names in self.unconfirmed.items())]
+        reasons = ((", ".join(dict.fromkeys(names)), why) for why, names in self.unconfirmed.items())
+        return [_AS_RECORDED, *(f"It was not confirmed for {names}, because {why}." for names, why in reasons)]
 
     @property
     def withheld(self) -> bool:
@@ -221,13 +221,14 @@ class Trace:
         for each in self.by_file:
             each = FileRecords(each.file, Candidates(each.candidates.possible)) if self.unconfirmed else each
             if wanted := each.candidates.possible.ranked(start, stop):
-                yield from ((each, page) for page in self._checked(each.file, each.file.paged.read(wanted)))
+                yield from ((each, page) for page in self._noting_changes(each.file, each.file.paged.read(wanted)))
             start, stop = start - len(each.candidates), stop - len(each.candidates)
 
-    def _checked(self, file: File, pages: Iterator[PageRecords]) -> Iterator[PageRecords]:
+    def _noting_changes(self, file: File, pages: Iterator[PageRecords]) -> Iterator[PageRecords]:
         verb = "read" if file.side == "input" else "wrote"
         message = (
-            f"{file.url} has changed or gone since job {file.job.id} {verb} it. Only text that is as it was is shown."
+            f"{file.url} has changed or gone since job {file.job.id} {verb} it. Its line numbers are the ones that the "
+            "job saw, and text is shown only where the file is known to be unchanged."
         )
         try:
             if file.side == "input":
@@ -240,7 +241,10 @@ class Trace:
                     self.note(Note("changed", message))
                 yield page
         except DamagedError as error:
-            raise UsageError(f"The provenance of job {file.job.id} is damaged or gone: {error}.") from error
+            raise UsageError(
+                f"The lines of {file.url} cannot be shown, because the files that job {file.job.id} stored for tracing "
+                f"are damaged or gone: {error}. Run the job again."
+            ) from error
 
 
 class Matches(NamedTuple):
@@ -265,7 +269,7 @@ def search(
             try:
                 here = numbers[to_numpy(match(texts, os.fsencode(pattern), ignore_case=ignore_case))]
             except pa.ArrowInvalid as error:
-                raise UsageError(f"The pattern is not in RE2's syntax. {error}") from None
+                raise UsageError(f"The pattern is not a regular expression in RE2's syntax. {error}") from None
             matched.append(here[: int(min(limit - count, len(here)))])
             count += len(matched[-1])
             searched += len(bytes_of(texts))
@@ -282,7 +286,7 @@ def export(answer: Trace, folder: str | os.PathLike[str]) -> list[Path]:
     """Each file's records and headers, uncompressed, under its own name and as much of its path as tells it apart."""
     folder = Path(folder)
     if (was_there := folder.exists()) and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} is there already. Export to a new or empty folder.")
+        raise UsageError(f"{folder} already exists and is not an empty folder. Export to a new or empty folder.")
     paths = [split_origin(each.file.url)[1] for each in answer.by_file]
     common = posixpath.commonpath([posixpath.dirname(path) for path in paths] or ["/"])
     folder.mkdir(parents=True, exist_ok=True)
@@ -316,6 +320,6 @@ def _write_records(records: FileRecords, target: Path) -> None:
         for _, page in Trace([records]).pages():
             if page.texts is None:
                 raise UsageError(
-                    f"{records.file.url} has changed since its job ran, so nothing was exported. Restore it."
+                    f"{records.file.url} has changed since its job ran, so nothing was exported. Restore the file."
                 )
             stream.write(bytes_of(join(page.texts, delimiter, scalar(b""))))

@@ -23,7 +23,7 @@ def side_file_names(path: str) -> set[str]:
 
 
 class JobCatalog:
-    """It remembers what it has found, so it serves one question."""
+    """It caches what it finds, so each trace needs a new one."""
 
     def __init__(self, storage: Storage, ledger: Callable[[], "Ledger"]) -> None:
         self.storage, self._ledger = storage, ledger
@@ -97,7 +97,7 @@ class JobCatalog:
             return jobs.get(db, job_id).plan.job.recipe
 
     def summary(self, job_id: str) -> JobInfo:
-        """Of a job whose manifest may be gone."""
+        """From the ledger, since the job's manifest may be gone."""
         from airflow_amr.ledger import jobs
 
         with self._ledger().reading() as db:

@@ -21,7 +21,7 @@ from airflow_amr.support.columns import BLOCK_LENGTH, Column
 
 _MAGIC, _VERSION = b"AMRPACK", 2
 ENDING = _MAGIC + bytes([_VERSION])
-"""A file that ends so has all that is read from it checked."""
+"""A file with this ending has checksums, so all that is read from it is checked."""
 
 
 class _Block(Value, array_like=True):
@@ -101,11 +101,11 @@ class _StoredColumn(Column):
         return np.array([block.first for block in self._blocks], np.int64)
 
     def block(self, index: int) -> Ints:
-        return _unpack(self._file, self._blocks[index])
+        return _decode_block(self._file, self._blocks[index])
 
 
 @lru_cache(maxsize=16)
-def _unpack(file: ColumnFile, block: _Block) -> Ints:
+def _decode_block(file: ColumnFile, block: _Block) -> Ints:
     zigzag = np.zeros(block.length, "<u8")
     if block.planes:
         stored = file.read(block.offset, block.size)
@@ -120,8 +120,6 @@ def _unpack(file: ColumnFile, block: _Block) -> Ints:
 
 
 class InMemoryColumnFile(ColumnFile):
-    """A packed file that is in memory."""
-
     def __init__(self, url: str, data: bytes) -> None:
         self._data = data
         super().__init__(LOCAL, url, len(data))

@@ -1,14 +1,10 @@
-"""The experiment that confirms a stage's recorded spans. Each unit must print the same rows in all these replays:
+"""The experiment that confirms recorded spans. Each unit must print the same rows in all these replays:
 
 1. the units that the answer uses among their neighbours, in order;
 2. the same in reverse, so that each has other units before it;
 3. going back, those units alone. Going forward, the neighbours without them.
 
-Confirms a trace's way through a job without the job's map output, by running the job again on a few records.
-
-Those are the records in the answer or the question, and some of the records of the groups beside theirs. Every stage
-must pass its experiment, and the last must print the published lines. This can only confirm: a job that fails here may
-merely mind that some of its groups are incomplete, so its stages are then tested one by one on their real input.
+`confirmed_spans` runs it on one stage. `SubsetJob` runs it on every stage of a job without the job's map output.
 """
 
 import io
@@ -52,7 +48,9 @@ from airflow_amr.support.byte_strings import (
 _NEAR_RECORDS, _NEAR_GROUPS = 16, 1
 _PAGES_AHEAD = 16
 
-Mask = NDArray[np.bool_]
+_Mask = NDArray[np.bool_]
+
+_MOST_RECORDS, _MOST_BYTES = 1_000_000, 64 << 20
 
 
 class Selection(NamedTuple):
@@ -135,9 +133,6 @@ def confirmed_spans(
     return None
 
 
-_MOST_RECORDS, _MOST_BYTES = 1_000_000, 64 << 20
-
-
 class TooLargeError(Exception):
     """The records would take long to replay, and much memory."""
 
@@ -152,8 +147,8 @@ class _Output:
 
     rows: Lines
     owners: Ints
-    is_used: Mask
-    """By unit: going back, that it comes only from the answer's records; forward, from any of the question's."""
+    is_used: _Mask
+    """By unit: going back, that it comes only from the answer's records; forward, from any of the traced ones."""
     partitions: Ints
     """By row."""
     inputs: list[tuple["_Output", Ints, Ints]] = field(default_factory=list)
@@ -168,6 +163,12 @@ class _Output:
 
 
 class SubsetJob:
+    """Runs a job again on a few records: those that a trace uses, and some from the groups beside theirs.
+
+    Every stage must pass the experiment, and the last must print the published lines. This can only confirm. A job may
+    fail here merely because some of its groups are incomplete, so its stages are then tested on their real input.
+    """
+
     def __init__(self, job: PublishedJob, uses: Sequence[SpanUse], backward: bool) -> None:
         """Raises TooLargeError."""
         self._job, self._backward = job, backward
@@ -273,7 +274,7 @@ class SubsetJob:
         return _Output(printed, owners, np.append(is_used, self._backward), partitions[order][starts][owners], inputs)
 
     def _run(
-        self, replayer: JobReplayer, stage: TaskStage, units: Units, is_used: Mask, is_near: Mask
+        self, replayer: JobReplayer, stage: TaskStage, units: Units, is_used: _Mask, is_near: _Mask
     ) -> tuple[Lines, Ints]:
         used, near = (Ranges.of(np.flatnonzero(mask)) for mask in (is_used, is_near))
         spans = confirmed_spans(

@@ -1,6 +1,6 @@
 """A job's input file or part, read a page at a time. Text is given out only if its page still matches its digest.
 
-Between the lines of a part and the records that a later job read from it. Most often they are numbered alike.
+Two jobs may cut one file into different records. `renumber` and `same_records` compare such readings.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,7 +22,7 @@ from airflow_amr.support.byte_strings import Binaries, Ints, Lines, binaries, by
 
 
 class IndexedSplit(NamedTuple):
-    """The stretch of a file that one provenance has the pages of."""
+    """A split, and the index that lists its pages. A part is one such split."""
 
     split: Split
     records: int
@@ -41,7 +41,7 @@ class PagedFile:
     def __init__(self, storage: Storage, url: str, format: Format, indexed_splits: Sequence[IndexedSplit]) -> None:
         self.url, self.format, self._splits = url, format, indexed_splits
         self.edges = running_total(np.array([indexed.records for indexed in indexed_splits], np.int64))
-        """The number of each section's first record, then the number of records."""
+        """The number of each split's first record, then the number of records."""
         self._reader = input_format(storage, format)
 
     def __len__(self) -> int:
@@ -124,7 +124,7 @@ class PagedFile:
         try:
             yield from self._reader.read(split, first_id, batch_bytes)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, UsageError):
-            return  # it is gone, or is no longer in its format
+            return  # it is gone, or is not in the format that it was
 
 
 def _cut(batches: Iterator[Records], pages: Iterable[tuple[int, int]]) -> Iterator[Records | None]:

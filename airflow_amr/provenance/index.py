@@ -1,4 +1,4 @@
-"""Writes indexes: the provenance of one stage of one attempt, as a packed file of these columns.
+"""Writes and reads indexes. An index is the provenance of one stage of one attempt, in a file of these columns.
 
 Every map        page_record, page_id, page_digest: for each page of its input, the number of its first record in the
                  split, that record's id, and the page's 64-bit XXH3. A published part has these too.
@@ -10,8 +10,6 @@ Combine, reduce  group, origin, rows: for each entry of its merged input, the gr
                  the start of each block of entries and at the end.
 Shuffled output  partition_start: the position of each partition's first row, then the number of rows.
 Any other exact  bounds: the number of rows printed before each unit, then in all.
-
-Reads the indexes that `capture` describes: between a stage's units and rows, and between groups and map output.
 """
 
 from collections.abc import Iterable, Iterator
@@ -35,6 +33,10 @@ from airflow_amr.support.columns import Column, ScratchColumn, blocks_in, runs_o
 
 PAGE_BYTES = 1 << 16
 Columns = dict[str, Iterable[Ints]]
+
+ProvenanceIndex = dict[str, Column]
+_READ_WHOLE_BYTES = 1 << 18
+_END_ENTRIES, _END_ROWS = 4, 8
 
 
 def page_digest(data: Bytes) -> int:
@@ -106,11 +108,6 @@ def sources(numbers: Column, bounds: Column | None, scratch: Path) -> Iterator[I
         yield record_after[block].astype(np.int64) - 1
 
 
-ProvenanceIndex = dict[str, Column]
-_READ_WHOLE_BYTES = 1 << 18
-_END_ENTRIES, _END_ROWS = 4, 8
-
-
 def open_index(storage: Storage, folder: str, blob: Blob) -> ProvenanceIndex:
     """A large file is checked block by block as it is read. Any other is read whole, and held to its digest."""
     url = f"{folder}/{blob.digest}"
@@ -156,7 +153,7 @@ def rows_printed_by(bounds: Column, units: Ranges) -> Ranges:
 
 
 class MergeIndex:
-    """The input of a combiner or reducer. A row's address is its place in all the merged segments, end to end."""
+    """Which rows of map output each group had. A row's address is its place in all the merged segments, end to end."""
 
     def __init__(self, provenance: ProvenanceIndex, origins: int) -> None:
         self._provenance, self._origins = provenance, origins

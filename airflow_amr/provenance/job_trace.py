@@ -14,7 +14,7 @@ from airflow_amr.provenance.ranges import Candidates, Ranges
 from airflow_amr.provenance.refined_spans import Spans
 
 Direction = Literal["backward", "forward"]
-Refine = Callable[[TaskStage, Direction, Candidates], Spans | None]
+_Refine = Callable[[TaskStage, Direction, Candidates], Spans | None]
 """The best spans to be had of a wide stage, for tracing these rows backward or these units forward."""
 
 
@@ -27,14 +27,14 @@ class SpanUse(NamedTuple):
 
 
 class JobTrace:
-    def __init__(self, job: PublishedJob, refine: Refine = lambda *_: None) -> None:
+    def __init__(self, job: PublishedJob, refine: _Refine = lambda *_: None) -> None:
         self._job, self._refine = job, refine
         self.uses: list[SpanUse] = []
         """What a replay has yet to confirm."""
         self.headers: set[int] = set()
-        """The maps whose first record was context to the step."""
+        """The maps that treated their first record as a header."""
         self.wide: list[TaskStage] = []
-        """The stages that made the step inexact."""
+        """The stages that made the answer inexact."""
         self.met_wide_stage = self.left_out_rows = self.left_from_header = False
 
     def back(self, lines: Mapping[int, Candidates]) -> dict[int, Candidates]:
@@ -147,19 +147,19 @@ class JobTrace:
         self.met_wide_stage = self.left_from_header = True
         return Candidates(Ranges.between(0, mapper.rows))
 
-    def _across_wide(self, stage: TaskStage, direction: Direction, asked: Candidates) -> Candidates:
+    def _across_wide(self, stage: TaskStage, direction: Direction, start: Candidates) -> Candidates:
         backward, self.met_wide_stage = direction == "backward", True
         everything = Ranges.between(0, stage.finding.units if backward else stage.rows)
         if stage.finding.units == 1:
-            return asked.through(lambda _: everything)
+            return start.through(lambda _: everything)
         found = Candidates(everything)
-        if spans := self._refine(stage, direction, asked):
-            found = spans.back(asked) if backward else spans.forward(asked)
-            if spans.has_header and not backward and asked.possible.starts[0] == 0:
+        if spans := self._refine(stage, direction, start):
+            found = spans.back(start) if backward else spans.forward(start)
+            if spans.has_header and not backward and start.possible.starts[0] == 0:
                 return self._from_header(stage)
             if spans.has_header and backward:
                 self.headers.add(task_index(stage.attempt.task))
-        if asked.exact and not found.exact:
+        if start.exact and not found.exact:
             self.wide.append(stage)
         return found
 

@@ -1,13 +1,4 @@
-"""What traces have found out by replay. It is saved in the job's audit folder, since the output stays as it was signed.
-
-TASK.STAGE           the stage's refined spans
-TASK.STAGE.widened   its recorded spans were disproved; this has the columns of its provenance as one wide span
-confirmed-DIGEST     the steps with this digest were confirmed
-
-Each file is true by itself and appears whole, so of two traces at once either may win.
-
-A published job as a trace sees it: its stages' indexes, its input files and its parts.
-"""
+"""A published job as a trace sees it: its stages' indexes, its input files and its parts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -74,14 +65,14 @@ class Input(NamedTuple):
     file: InputFile
     paged: PagedFile
     maps: list[list[int]]
-    """For each section, the maps that read it: several if the file was named twice."""
+    """For each split, the maps that read it: several if the file was named twice."""
 
 
 class PublishedJob:
     def __init__(
         self, storage: Storage, dataset: Dataset, recipe: Callable[[str], Recipe], *, replaced: bool = False
     ) -> None:
-        """`recipe` finds a job's in the ledger."""
+        """`recipe` looks a job's recipe up in the ledger, by the job's id."""
         self.storage, self._recipe = storage, recipe
         self.dataset, self.manifest, self.replaced = dataset, dataset.manifest, replaced
         self.name = self.manifest.name

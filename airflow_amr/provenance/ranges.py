@@ -94,7 +94,7 @@ NOTHING = Ranges(np.empty(0, np.int64), np.empty(0, np.int64))
 
 @dataclass(frozen=True, eq=False)
 class Candidates:
-    """What a trace has come to: all that may belong, and the part of it that exact steps alone have led to."""
+    """The numbers that may belong in an answer, and those among them that only exact steps have led to."""
 
     possible: Ranges = NOTHING
     sure: Ranges = NOTHING

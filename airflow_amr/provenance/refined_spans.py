@@ -1,4 +1,13 @@
-"""What is known of a wide stage's spans, and its saved form. Rows are numbered in the order printed."""
+"""What replays have shown about a stage's spans, and how that is saved. Rows are numbered in the order printed.
+
+It is saved in the job's audit folder, since the output must stay as it was signed:
+
+TASK.STAGE           the stage's refined spans
+TASK.STAGE.widened   its recorded spans were disproved; this has the columns of its provenance as one wide span
+confirmed-DIGEST     the uses of recorded spans that have this digest were confirmed
+
+Each file is true by itself and appears whole, so of two traces at once either may win.
+"""
 
 import logging
 from contextlib import suppress
@@ -32,7 +41,7 @@ class SpanState(IntEnum):
     SELF_CONTAINED = 0
     """A replay of just these units printed these rows. If that is one unit, the span is exact."""
     INDIVISIBLE = 1
-    """Its halves do not add up."""
+    """The rows that its halves print do not add up to its own."""
     GUESSED = 2
     """One unit, which printed these rows among the others and has not been replayed alone."""
     JOINT = 3
@@ -82,16 +91,17 @@ class Spans:
     first: Ints
     """For each unit, the first unit of its span."""
     state: Ints
-    """For each unit, its span's."""
+    """For each unit, the SpanState of its span."""
     owner: Ints
     """For each row, its span."""
     duplicate_of: Ints
-    """For each row, -1, or the first of the equal rows among which it cannot be told which span printed which."""
+    """For each row, -1. Or, if several spans printed equal rows that cannot be told apart, the first of those rows."""
     has_header: bool = False
     """The first unit prints nothing, and is replayed ahead of the others."""
     reordered: bool = False
     """The order of the rows does not follow that of the units, so only their content tells them apart."""
     unguessable: bool = False
+    """Guessing has failed for this stage, so its spans are only halved."""
 
     @classmethod
     def wide(cls, units: int, rows: int) -> "Spans":
@@ -110,7 +120,7 @@ class Spans:
         )
 
     def touched(self, query: SpanQuery, state: SpanState, *, surely: bool = False) -> Ints:
-        """The spans of this standing that hold what is asked."""
+        """The spans in this state that hold what the query asks about."""
         spans = Ranges.of((self.owner if query.backward else self.first)[query.sure if surely else query.possible])
         return np.extract(self.state[spans.numbers()] == state, spans.numbers())
 
@@ -135,6 +145,7 @@ class Spans:
         return np.union1d(rows, np.flatnonzero(np.isin(self.duplicate_of, originals))) if len(originals) else rows
 
     def _without_ambiguous(self, rows: Ints) -> Ints:
+        """Leave out each row that has a duplicate which is not among these."""
         if (self.duplicate_of[rows] < 0).all():
             return rows
         absent = np.delete(self.duplicate_of, rows)
@@ -192,4 +203,4 @@ class SavedRefinements:
             self._storage.make_folder(self._folder)
             write_at_once(self._storage, f"{self._folder}/{name}", _HEADER + blake3(data).digest() + data)
         except OSError as error:
-            log.warning("What the replays showed is not saved, so the next trace will repeat them: %s", error)
+            log.warning("Could not save what this trace found out, so the next will run the programs again: %s", error)

@@ -1,7 +1,4 @@
-"""A published job's programs, set up for a trace's confined replays, and the map output that they made.
-
-A published stage, set up to be replayed on any of its units: all of its input, and all the rows that it printed.
-"""
+"""Sets a published job up for a trace's confined replays: its programs, and each stage's input and printed rows."""
 
 import mmap
 import tempfile
@@ -52,6 +49,8 @@ _MOST_PRINTED_BYTES = 16 << 30
 Credentials = Callable[[Job, str], Mapping[str, str]]
 """Those of a job, given its audit folder."""
 
+_MAX_OUTPUT_BYTES = 1 << 30
+
 
 class Units(NamedTuple):
     """Records or groups: the bytes that a program is fed for each, and how many lines those are."""
@@ -69,14 +68,17 @@ class Units(NamedTuple):
             yield Feed(take(self.data, chosen[run]), self.lines[chosen[run]], np.arange(run.start, run.stop))
 
 
-class Printed(NamedTuple):
+class _Printed(NamedTuple):
     rows: Lines
     bounds: dict[Reading, Ints]
     """If spans were asked for, and the program gave them."""
 
 
 class JobReplayer:
-    """Everything is checked against its digest. A replay that fails or passes the deadline is a ProgramError."""
+    """Runs a published job's programs again. A replay that fails or passes the deadline is a ProgramError.
+
+    All that it reads is checked against its digest.
+    """
 
     def __init__(self, published: PublishedJob, credentials: Credentials, scratch: Path, deadline: float) -> None:
         self._published, self._storage, self._deadline = published, published.storage, deadline
@@ -89,12 +91,12 @@ class JobReplayer:
         self._files = unpack_bundle(self._storage, segments_in(folder, (self.job.bundle,))[0], scratch / "bundles")
         self.replay_whole, self.shuffled = cache(self._replay_whole), cache(self._shuffled)
 
-    def replay(self, stage: TaskStage, units: Units, chosen: Ints, *, spans: bool = False) -> Printed:
+    def replay(self, stage: TaskStage, units: Units, chosen: Ints, *, spans: bool = False) -> _Printed:
         """What a fresh process prints for these units, in this order."""
         with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as name:
             run, batches = self._replayer(stage, Path(name), spans).some(units.feeds(chosen))
             rows = concatenated(batches)
-            return Printed(rows, {reading: bounds.read() for reading, bounds in run.spans.finish().items()})
+            return _Printed(rows, {reading: bounds.read() for reading, bounds in run.spans.finish().items()})
 
     def _replayer(self, stage: TaskStage, scratch: Path, capture: bool) -> Replayer:
         if (seconds := self._deadline - time.monotonic()) <= 0:
@@ -162,15 +164,16 @@ class JobReplayer:
         return result
 
 
-MAX_OUTPUT_BYTES = 1 << 30
-
-
 class ReplayInput:
+    """One stage, ready to be replayed on any of its units: all of its input, and all the rows that it printed."""
+
     def __init__(self, replayer: JobReplayer, stage: TaskStage) -> None:
         """Raises an AmrError that says what is missing."""
         self._job_replayer, self._stage = replayer, stage
-        if replayer.claimed(stage).output_size > MAX_OUTPUT_BYTES:
-            raise UsageError(f"a task printed more than {MAX_OUTPUT_BYTES >> 30} GiB, which is too much to hold")
+        if replayer.claimed(stage).output_size > _MAX_OUTPUT_BYTES:
+            raise UsageError(
+                f"a task printed more than {_MAX_OUTPUT_BYTES >> 30} GiB, which is too much to hold in memory"
+            )
         self.units = self._read_units()
         self.emission_numbers: Ints | None = None
         """Of a shuffled map's rows, as they are stored."""
@@ -219,7 +222,7 @@ class ReplayInput:
                 numbers.append(numbers_of(entries).astype(np.int64))
         if "source" not in stage.provenance:
             return concatenated(rows)
-        # The auditor's provenance gives the order. The file's own numbers are the worker's word.
+        # The auditor's provenance gives the order. The file's own numbers are only the worker's claim.
         source = stage.provenance["source"].read()
         order = np.argsort(source) if stage.is_wide else np.lexsort((np.concatenate(numbers), source))
         self.emission_numbers = np.argsort(order)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow_amr.model.errors import AmrError, DamagedError, ProgramError
-from airflow_amr.model.value import digest_of
+from airflow_amr.model.value import ROLES, digest_of
 from airflow_amr.provenance.job_trace import Direction, JobTrace, SpanUse
 from airflow_amr.provenance.published import PublishedJob, TaskStage
 from airflow_amr.provenance.ranges import Candidates, Ranges
@@ -29,7 +29,12 @@ log = logging.getLogger(__name__)
 
 _SMALL_JOB_MAPS, _SMALL_JOB_BYTES = 32, 8 << 20
 _THREADS = 6  # most of a small replay is waiting for its process
-_OUT_OF_TIME = "the time for replays ran out. Trace again to go on from there, or raise --refine-seconds"
+
+# Each reason in this file follows the word "because" in a note, and may end with a sentence of advice.
+_OUT_OF_TIME = (
+    "the time for running the job's programs again ran out. Trace again to go on from where it stopped, or allow more "
+    "time with `--refine-seconds`"
+)
 
 
 class DisprovedError(Exception):
@@ -66,18 +71,28 @@ class ReplayScheduler(ExitStack):
         """Why the stage's program may not be replayed now, if it may not."""
         policy = stage.job.manifest.policy
         if not policy or policy.mode(stage.finding.stage) != "confined":
-            return "the job does not allow confined replays"
+            return (
+                "a trace runs programs again only when it can confine them, and the job ran with its replay option set "
+                "to unconfined or off"
+            )
         if not self._seconds:
-            return "no replays were run. `amr trace` runs them"
+            return (
+                "this trace did not run the job's programs again. `amr trace` does, unless it is given "
+                "`--refine-seconds 0`"
+            )
         if time.monotonic() >= self._deadline:
             return _OUT_OF_TIME
         from airflow_amr.replay.confine import why_not
 
         if why_not():
-            return "this system cannot confine replays"
+            return (
+                "a trace runs programs again only when it can confine them, and this system cannot. Trace on a Linux "
+                "machine that has Landlock or user namespaces"
+            )
         if not self._is_own(stage.job):
             return (
-                "another slice published the job, or its ledger is out of reach, so its code is not run. Check AMR_HOME"
+                "a trace runs only the programs of jobs that your own ledger or signing key knows, and this job is "
+                "someone else's or the ledger cannot be reached. Check AMR_HOME"
             )
         return ""
 
@@ -85,15 +100,15 @@ class ReplayScheduler(ExitStack):
         if time.monotonic() >= self._deadline:
             return _OUT_OF_TIME
         if isinstance(error, DamagedError):
-            return "the programs or rows that replays need have expired or are damaged"
+            return "the job's stored programs or map output have expired or are damaged. Run the job again"
         if isinstance(error, ProgramError):  # its text may quote records
-            return "a whole replay of the task fails here, or does not print what it printed in the job"
+            return "a task that was run again on this machine failed, or did not print what it printed in the job"
         if isinstance(error, PermissionError):
-            return "you may not read the job's programs or its input"
+            return "you do not have permission to read the job's programs or its input"
         return str(error).rstrip(".")
 
     def confirm(self, job: PublishedJob, job_trace: JobTrace, direction: Direction) -> str:
-        """Why the job_trace's recorded spans could not be tested. Empty if they hold. Raises DisprovedError."""
+        """Why the recorded spans that the trace used could not be tested. Empty if they hold. Raises DisprovedError."""
         policy, uses, backward = job.manifest.policy, job_trace.uses, direction == "backward"
         name = f"confirmed-{_digest(uses, direction)}"
         names = [f"{name}-complete"] if self._complete else [name, f"{name}-complete"]
@@ -113,7 +128,7 @@ class ReplayScheduler(ExitStack):
                 for use in sorted(uses, key=lambda use: use.stage.finding.stage != "map"):
                     self._test(replayer, use, backward)
         except TooLargeError:
-            return "the answer has too many records to replay quickly. `amr trace --complete` replays them all"
+            return "the answer has too many records to test quickly. To test them all, add `--complete`"
         except (AmrError, OSError) as error:
             return self._why(error)
         job.saved.put(names[0], {})
@@ -131,7 +146,7 @@ class ReplayScheduler(ExitStack):
         from airflow_amr.provenance.replay_input import ReplayInput
 
         stage, everything = use.stage, Ranges.between(0, use.stage.finding.units)
-        log.info("Testing the %s stage of %s, task %s", stage.finding.stage, stage.job.name, stage.attempt.task)
+        _log_replay(stage, "confirm")
         if stage.finding.stage == "reduce":
             list(self._threads.map(replayer.shuffled, [stages[-1] for stages in stage.job.maps]))
         replay_input = ReplayInput(replayer, stage)
@@ -161,9 +176,9 @@ class ReplayScheduler(ExitStack):
         elif not obstacle:
             spans, obstacle = self._refine(stage, spans, query)
         self.why_wide[stage] = obstacle or (
-            f"what it prints for one {stage.finding.unit} depends on others, so they cannot be replayed apart"
+            f"what it prints for one {stage.finding.unit} depends on other {stage.finding.unit}s"
             if len(spans.touched(query, SpanState.INDIVISIBLE))
-            else "it prints equal lines in an order of its own, so they cannot be told apart"
+            else "it prints identical lines in an order of its own, so they cannot be told apart"
         )
         return spans
 
@@ -171,7 +186,7 @@ class ReplayScheduler(ExitStack):
         from airflow_amr.provenance.replay_input import ReplayInput
         from airflow_amr.provenance.span_refinement import SpanRefiner, StartAgainError, Unconfirmed
 
-        log.info("Refining the %s stage of %s, task %s", stage.finding.stage, stage.job.name, stage.attempt.task)
+        _log_replay(stage, "narrow")
         try:
             replayer = self._job_replayer(stage.job)
             replay_input = ReplayInput(replayer, stage)
@@ -190,11 +205,12 @@ class ReplayScheduler(ExitStack):
                     spans = error.spans
         stage.job.saved.put(stage.name, spans.columns())
         if refiner.failed:
-            return spans, "it fails when it is replayed on a part of its input"
+            return spans, "it fails when it is run on only a part of its input"
         if left.replays and not spans.worth_dividing(query):
             return spans, (
-                f"in {stage.attempt.task}, {left.replays:,} {stage.finding.unit}s that seem to belong have yet to be "
-                f"replayed alone, which takes about {math.ceil(left.seconds):,} seconds. Raise --refine-seconds"
+                f"in task {stage.attempt.task}, {left.replays:,} {stage.finding.unit}s that seem to belong have yet "
+                f"to be tested one at a time, which takes about {math.ceil(left.seconds):,} seconds. Allow that long "
+                "with `--refine-seconds`"
             )
         return spans, _OUT_OF_TIME if spans.worth_dividing(query) else ""
 
@@ -204,6 +220,11 @@ class ReplayScheduler(ExitStack):
         peers = [each for each in stages if each.finding.stage == stage.finding.stage and each.is_wide]
         now = time.monotonic()
         return now + (self._deadline - now) / (1 + len(set(peers) - self._visited))
+
+
+def _log_replay(stage: TaskStage, purpose: str) -> None:
+    role, task = ROLES[stage.finding.stage], stage.attempt.task
+    log.info("Running the %s of %s again on task %s, to %s the answer.", role, stage.job.name, task, purpose)
 
 
 def _digest(uses: Sequence[SpanUse], direction: Direction) -> str:

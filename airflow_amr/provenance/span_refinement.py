@@ -1,11 +1,7 @@
-"""Rule 5's refinement. A span is divided only if its parts' rows add up, and is exact only if it is one unit whose
-rows a process printed for that unit alone.
+"""Narrows a wide span by replaying parts of it.
 
-Finds all units' rows in three replays, for a program that prints as it reads. Halving would need two for each unit.
-
-The result is a guess, since the units shared a process. A unit is called exact only once it has been replayed alone.
-
-Works out, from what replays printed, which of a span's rows belong to which of its units. It runs nothing.
+A span is divided only if the rows of its parts add up to its own. A unit is called exact only once a process has
+printed its rows for that unit alone.
 """
 
 import threading
@@ -42,6 +38,8 @@ _GUESS_FROM_ASKED, _GUESS_FROM_UNITS = 4, 32  # below either, halving takes fewe
 _GUESS_UP_TO_BYTES = 32 << 20
 _CONFIRM_AT_ONCE = 128
 _SMALL_SPAN = 16
+
+_PROBES = 24
 
 
 class _Halves(NamedTuple):
@@ -99,9 +97,8 @@ class SpanRefiner:
         began = time.monotonic()
         edges = np.append(np.searchsorted(spans.owner[rows], units), len(rows))
         guessed = binaries(offsets_of(printed)[edges], bytes_of(printed))
-        kinds = codes_of(
-            take(self._replay_input.units.data, units)
-        )  # one replay speaks for all units of the same bytes
+        # One replay is enough for all units of the same bytes.
+        kinds = codes_of(take(self._replay_input.units.data, units))
         examples = _first_of_each(kinds)
         if not take(guessed, examples[kinds]).equals(guessed):
             raise StartAgainError(spans)
@@ -171,7 +168,7 @@ class SpanRefiner:
         return span.stop - span.start == len(self._spans.first)
 
     def _cuts(self, span: Span) -> list[int]:
-        """The middle may part units that belong together. Other places are tried if the program divides at all."""
+        """The middle may separate units that belong together. Other places are tried if the program divides at all."""
         middle, size = (span.start + span.stop) // 2, span.stop - span.start
         if size <= _SMALL_SPAN:
             return sorted(range(span.start + 1, span.stop), key=lambda cut: abs(cut - middle))
@@ -233,19 +230,13 @@ class SpanRefiner:
                 spans.unguessable = True
             return False
         units = np.arange(span.start, span.stop)
-        spans.first[units], spans.state[units], spans.owner[span.rows] = (
-            units,
-            SpanState.GUESSED,
-            units.repeat(counts),
-        )
+        spans.first[units], spans.state[units] = units, SpanState.GUESSED
+        spans.owner[span.rows] = units.repeat(counts)
         return True
 
 
-_PROBES = 24
-
-
 class _Separator(NamedTuple):
-    """A unit of the stage's own, so the program is never fed anything that it has not seen before."""
+    """A unit that is fed between all the others. It is one of the stage's own, so the program has seen it before."""
 
     unit: int
     rows: Lines
@@ -256,6 +247,11 @@ def behind_header(units: Ints, header: bool) -> Ints:
 
 
 class _SpanGuesser:
+    """Finds all units' rows in three replays, if the program prints as it reads. Halving needs two for each unit.
+
+    The result is a guess, since the units shared a process.
+    """
+
     def __init__(self, replay_input: ReplayInput) -> None:
         self._replay_input, self._lock = replay_input, threading.Lock()
         self._separators: dict[bool, tuple[_Separator, _Separator] | None] = {}
@@ -267,11 +263,11 @@ class _SpanGuesser:
             return self._separators[header]
 
     def counts(self, start: int, stop: int, rows: Lines, header: bool) -> Ints | None:
-        """How many of a span's rows each of its units printed, if its rows stay the same with dividers among them."""
+        """How many of a span's rows each of its units printed, if its rows stay the same with separators among them."""
         pair = self.separators(header)
         assert pair
         units = np.arange(start, stop)
-        # A group that came next to itself would run on into one, so the dividers' own rows are taken as known.
+        # A group that followed itself would merge into one, so the separators' own rows are taken as known.
         others = units[(units != pair[0].unit) & (units != pair[1].unit)]
         fed = [np.column_stack([others, np.full_like(others, each.unit)]).ravel() for each in pair]
         first, second = (self._replay_input.replay(behind_header(each, header)) for each in fed)
@@ -283,7 +279,7 @@ class _SpanGuesser:
         bounds = running_total(counts)
         if bounds[-1] != len(rows) or not take(rows, np.flatnonzero(is_other.repeat(counts))).equals(found[1]):
             return None
-        # Dividers do not disturb what a program keeps by key, such as the start of a session that ends later.
+        # Separators do not disturb what a program keeps by key, such as the start of a session that ends later.
         backward = self._replay_input.replay(behind_header(units[::-1], header))
         return counts if backward.equals(take(rows, ranges(bounds[:-1][::-1], counts[::-1]))) else None
 
@@ -332,10 +328,10 @@ def _add_up(whole: Lines, left: Lines, right: Lines, *, by_content: bool) -> _Ha
 def _between_separators(
     runs: tuple[Lines, Lines], separators: tuple[Lines, Lines], units: int
 ) -> tuple[Ints, Lines] | None:
-    """How many rows each unit printed, and all those rows, from two runs in which a divider followed every unit.
+    """How many rows each unit printed, and all those rows, from two runs in which a separator followed every unit.
 
-    The two dividers print equally many rows, but not the same ones. So the runs differ just where a divider spoke,
-    even if other units print rows like its own.
+    The two separators print equally many rows, but not the same ones. So the runs differ just where a separator
+    printed, even if other units print rows like its own.
     """
     if len(runs[0]) != len(runs[1]):
         return None

@@ -1,6 +1,6 @@
-"""RAMP's Definition 2.1: a trace is the union of the traces of what one step leads to. Forward is its converse.
+"""Follows a trace from the lines that it starts at, through one job after another.
 
-Where a trace starts: from a file and some of its lines, to the records of the jobs that wrote or read it.
+RAMP's Definition 2.1: a backward trace is the union of the traces of what one step leads to. Forward is the converse.
 """
 
 import math
@@ -26,11 +26,18 @@ from airflow_amr.runtime.inputs import check_unchanged
 from airflow_amr.storage.filesystems import real_url
 
 Allow = Callable[[JobInfo], bool]
-WITHHELD = Note("withheld", "Part of the answer is withheld: it passes through a job that you may not see.")
+_WITHHELD = Note(
+    "withheld", "Part of the answer is withheld, because it passes through a job that you do not have access to."
+)
+_UNAUDITED = (
+    "That output is unaudited, and only an audit records which input lines made each output line. Run its job again "
+    "with the audit on."
+)
+_TOO_WIDE = "The answer may include lines that do not belong."
 
 
 class Traversal:
-    """One question. Jobs are crossed in order of publication, so that both arms of a diamond arrive before its tip."""
+    """One trace. Jobs are taken in order of publication, so a job that two paths lead to is traced once, for both."""
 
     def __init__(
         self, catalog: JobCatalog, scheduler: ReplayScheduler, allow: Allow, direction: Direction, one_step: bool
@@ -59,7 +66,10 @@ class Traversal:
         readers = list(self.readers(dataset, file.url, any_version=any_version))
         if read and (file.job, file.number) not in readers:
             readers.append((file.job, file.number))
-            message = f"The link {file.url} now leads elsewhere, so other jobs that read the same file may be left out."
+            message = (
+                f"The symbolic link {file.url} points to another file than it did when the job ran, so the answer may "
+                "miss other jobs that read the same file."
+            )
             self.mark_incomplete(Note("changed", message))
         for reader, number in readers:
             theirs = reader.inputs[number]
@@ -69,7 +79,7 @@ class Traversal:
             elif same_records(candidates.possible, file.paged, theirs.paged):
                 self.enter(reader, number, candidates)
             else:
-                message = f"Job {reader.name} ({reader.id}) read another version of {file.url}, so it is left out."
+                message = f"The answer leaves out {_name(reader)}, because that job read another version of {file.url}."
                 self.mark_incomplete(Note("changed", message))
 
     def enter(self, job: PublishedJob, input_number: int, candidates: Candidates) -> None:
@@ -88,7 +98,7 @@ class Traversal:
                 continue  # it was given a folder above the dataset, before the dataset was there
             job = self._catalog.open(record)
             if not job:
-                self._lost_reader(record.job_id, record.digest, replaced=record.replaced is not None)
+                self._note_lost_reader(record.job_id, record.digest, replaced=record.replaced is not None)
                 continue
             files = sorted({each.split.file for each in job.manifest.attempts if each.split}, key=lambda file: file.url)
             numbers = [
@@ -97,7 +107,7 @@ class Traversal:
                 if self._is_the_file(file, dataset, url) or (any_version and real_url(file.url) == path)
             ]
             as_side_file = record.digest != dataset and any(
-                _ships(side, dataset, path, any_version) for side in job.manifest.side_inputs
+                _includes(side, dataset, path, any_version) for side in job.manifest.side_inputs
             )
             if (numbers or as_side_file) and self._may_enter(job):
                 yield from ((job, number) for number in numbers)
@@ -105,31 +115,36 @@ class Traversal:
                     self._through_side_file(job, url)
             if not job.manifest.side_inputs and (names := side_file_names(path).intersection(job.manifest.side_files)):
                 message = (
-                    f"Job {job.id} had a side file named {min(names)} and did not record its path, so it is left out."
+                    f"The answer leaves out job {job.id}. It had a side file named {min(names)} and did not record its "
+                    "path, so that may or may not be this file."
                 )
-                self.mark_incomplete(Note("gone", message) if self._allow(JobInfo.of(job)) else WITHHELD)
+                self.mark_incomplete(Note("gone", message) if self._allow(JobInfo.of(job)) else _WITHHELD)
             elif not (numbers or as_side_file or dataset):
-                message = f"Job {job.id} read {url} through a link that now leads elsewhere, so it is left out."
-                self.mark_incomplete(Note("changed", message) if self._allow(JobInfo.of(job)) else WITHHELD)
+                message = (
+                    f"The answer leaves out job {job.id}, because it read {url} through a symbolic link that has since "
+                    "been pointed at another file."
+                )
+                self.mark_incomplete(Note("changed", message) if self._allow(JobInfo.of(job)) else _WITHHELD)
 
     def _through_side_file(self, job: PublishedJob, url: str) -> None:
         """What a program does with a side file is not recorded, so any row may depend on any of its lines."""
         if job not in self._reached_by_side_file:
             self._reached_by_side_file.add(job)
-            self._describe(job, JobTrace(job))
-            message = f"The answer is a superset: any row of {_name(job)} may depend on its side file {url}."
+            self._add_job_and_notes(job, JobTrace(job))
+            message = (
+                f"{_TOO_WIDE} It lists all the output of {_name(job)}, because any of it may depend on its side file "
+                f"{url}."
+            )
             self.trace.note(Note("inexact", message))
             for number, part in enumerate(job.manifest.parts):
                 self._go_forward_from(File(job, "output", number), Candidates(Ranges.between(0, part.rows)))
 
     def finish(self) -> Trace:
         while self._waiting:
-            job = (max if self.backward else min)(self._waiting, key=_order)
+            job = (max if self.backward else min)(self._waiting, key=_publication_order)
             self._trace_job(job, {number: Candidates.union(each) for number, each in self._waiting.pop(job).items()})
         self.trace.by_file, self.trace.headers = _merged(self._by_file), _merged(self._headers)
-        if all(
-            each.candidates.exact for each in self.trace.by_file
-        ):  # another way made sure of what a wide span could not
+        if all(each.candidates.exact for each in self.trace.by_file):  # another path confirmed what was in doubt
             self.trace.notes[:] = [note for note in self.trace.notes if note.kind != "inexact"]
         return self.trace
 
@@ -137,13 +152,17 @@ class Traversal:
         self.trace.complete = False
         self.trace.note(note)
 
-    def _trace_job(self, job: PublishedJob, asked: dict[int, Candidates]) -> None:
+    def _trace_job(self, job: PublishedJob, start: dict[int, Candidates]) -> None:
         try:
-            job_trace, found = self._confirmed_job_trace(job, asked)
+            job_trace, found = self._confirmed_job_trace(job, start)
         except DamagedError as error:
-            self.mark_incomplete(Note("gone", f"The provenance of {_name(job)} is damaged or gone: {error}."))
+            message = (
+                f"The trace stops at {_name(job)}, because the files that it stored for tracing are damaged or gone: "
+                f"{error}. Run that job again to trace further."
+            )
+            self.mark_incomplete(Note("gone", message))
             return
-        self._describe(job, job_trace)
+        self._add_job_and_notes(job, job_trace)
         for number, candidates in sorted(found.items()):
             if self.backward:
                 self._go_back_from(File(job, "input", number), candidates, list_here=True)
@@ -151,11 +170,11 @@ class Traversal:
                 self._go_forward_from(File(job, "output", number), candidates)
 
     def _confirmed_job_trace(
-        self, job: PublishedJob, asked: dict[int, Candidates]
+        self, job: PublishedJob, start: dict[int, Candidates]
     ) -> tuple[JobTrace, dict[int, Candidates]]:
         while True:
             job_trace = JobTrace(job, self._scheduler.spans)
-            found = job_trace.back(asked) if self.backward else job_trace.forward(asked)
+            found = job_trace.back(start) if self.backward else job_trace.forward(start)
             with suppress(DisprovedError):
                 if why := self._scheduler.confirm(job, job_trace, "backward" if self.backward else "forward"):
                     self.trace.unconfirmed.setdefault(why, []).append(job.name)
@@ -167,7 +186,7 @@ class Traversal:
         read = file.job.inputs[file.number].file
         producer = self._catalog.producer_of(read) if read.dataset else None
         if not self._catalog.may_show(file, self._allow):
-            self.mark_incomplete(WITHHELD)
+            self.mark_incomplete(_WITHHELD)
         elif not read.dataset or (self._one_step and list_here):
             self._by_file[_identity(file)].append(FileRecords(file, candidates))
         elif producer and producer.audited and (part := producer.part_read_as(read)) is not None:
@@ -175,17 +194,21 @@ class Traversal:
         else:
             if list_here:
                 self._by_file[_identity(file)].append(FileRecords(file, candidates))
-            self.mark_incomplete(
-                Note("unaudited", f"The trace stops at {producer.output}, which is unaudited and so has no provenance.")
-                if producer and not producer.audited
-                else Note(
-                    "gone", f"The trace stops at {read.url}: the output that was there has gone, with its provenance."
+            if producer and not producer.audited:
+                self.mark_incomplete(Note("unaudited", f"The trace stops at {producer.output}. {_UNAUDITED}"))
+            else:
+                message = (
+                    f"The trace stops at {read.url}. The output that was there has gone, and with it the record of "
+                    "which input lines made it."
                 )
-            )
+                self.mark_incomplete(Note("gone", message))
 
     def _go_forward_from(self, file: File, candidates: Candidates) -> None:
         if file.job.replaced:
-            message = f"The trace passes through what {_name(file.job)} wrote at {file.job.output}, since replaced."
+            message = (
+                f"The trace passes through what {_name(file.job)} wrote at {file.job.output}. That output has since "
+                "been replaced, so its lines may not be the ones that are there today."
+            )
             self.trace.note(Note("replaced", message))
         if self._one_step or not file.job.replaced:
             self._by_file[file.id].append(FileRecords(file, candidates))
@@ -204,31 +227,38 @@ class Traversal:
     def _renumbered(self, candidates: Candidates, source: PagedFile, target: PagedFile) -> Candidates:
         renumbered = renumber(candidates, source, target)
         if candidates.exact and not renumbered.exact:
-            message = f"The answer is a superset: {source.url} was cut into other records than it was written as."
+            message = (
+                f"{_TOO_WIDE} Two jobs cut {source.url} into records differently, and their records could not be "
+                "matched one to one."
+            )
             self.trace.note(Note("inexact", message))
         return renumbered
 
     def _may_enter(self, job: PublishedJob) -> bool:
         if not self._allow(JobInfo.of(job)):
-            self.mark_incomplete(WITHHELD)
+            self.mark_incomplete(_WITHHELD)
             return False
         if not job.audited:
-            message = f"Any line of {job.output} may have been touched: it is unaudited, and so has no provenance."
+            message = f"The answer leaves out {job.output}, though any of its lines may belong. {_UNAUDITED}"
             self.mark_incomplete(Note("unaudited", message))
         return job.audited
 
-    def _lost_reader(self, job_id: str, digest: str, replaced: bool) -> None:
+    def _note_lost_reader(self, job_id: str, digest: str, replaced: bool) -> None:
         job = self._catalog.summary(job_id)
         if replaced and (self._one_step or not self._catalog.readers(digest)):  # nothing that it made is left
-            message = f"An earlier job read this too, but what it wrote at {job.output} has since been replaced."
-            self.trace.note(Note("replaced", message) if self._allow(job) else WITHHELD)
+            message = (
+                f"An earlier job read this file too. What it wrote at {job.output} has since been replaced, so it is "
+                "not listed."
+            )
+            self.trace.note(Note("replaced", message) if self._allow(job) else _WITHHELD)
             return
-        gone = Note(
-            "gone", f"Job {job_id} read this too, but what it wrote at {job.output} has gone, with its provenance."
+        message = (
+            f"Job {job_id} read this file too, but what it wrote at {job.output} has gone, so the answer may miss "
+            "lines that were made from that output."
         )
-        self.mark_incomplete(gone if self._allow(job) else WITHHELD)
+        self.mark_incomplete(Note("gone", message) if self._allow(job) else _WITHHELD)
 
-    def _describe(self, job: PublishedJob, job_trace: JobTrace) -> None:
+    def _add_job_and_notes(self, job: PublishedJob, job_trace: JobTrace) -> None:
         if (info := JobInfo.of(job)) not in self.trace.jobs:
             self.trace.jobs.append(info)
             origins = {side.link: (side.url, side.dataset) for side in job.manifest.side_inputs}
@@ -243,16 +273,21 @@ class Traversal:
                     FileRecords(file, Candidates.exactly(Ranges.between(first, first + 1)))
                 )
         if job_trace.left_from_header:
-            self.trace.note(
-                Note("inexact", f"The answer is a superset: any row of {_name(job)} may depend on its header.")
+            message = (
+                f"{_TOO_WIDE} The mapper of {_name(job)} treats a traced line as a header, so all that its task "
+                "printed may depend on that line."
             )
+            self.trace.note(Note("inexact", message))
         for stage in job_trace.wide:
             why = self._scheduler.why_wide[stage]
-            message = f"The answer is a superset, because of the {ROLES[stage.finding.stage]} of {_name(job)}: {why}."
+            message = (
+                f"{_TOO_WIDE} What the {ROLES[stage.finding.stage]} of {_name(job)} printed could not be narrowed to "
+                f"single {stage.finding.unit}s, because {why}."
+            )
             self.trace.note(Note("inexact", message))
 
 
-def _order(job: PublishedJob) -> tuple[str, int]:
+def _publication_order(job: PublishedJob) -> tuple[str, int]:
     return job.manifest.published, job.manifest.chain[0]
 
 
@@ -260,7 +295,7 @@ def _name(job: PublishedJob) -> str:
     return f"job {job.manifest.name} ({job.id})"
 
 
-def _ships(side: SideInput, dataset: str, path: str, any_version: bool) -> bool:
+def _includes(side: SideInput, dataset: str, path: str, any_version: bool) -> bool:
     """Whether a side file is this file, or a folder that holds it."""
     if f"{path}/".startswith(f"{side.url}/") and (any_version or not side.dataset):
         return True
@@ -283,16 +318,18 @@ def _merged(by_file: dict[Hashable, list[FileRecords]]) -> list[FileRecords]:
 
 class WithheldError(UsageError):
     def __init__(self) -> None:
-        super().__init__("You may not see this job's records.")
+        super().__init__("You do not have access to this job's records.")
 
 
 def check_traceable(job: PublishedJob) -> None:
     if not job.audited:
-        raise UsageError(f"{job.output} is unaudited, so it has no provenance. Run its job again with the audit on.")
+        raise UsageError(f"{job.output} cannot be traced. {_UNAUDITED}")
 
 
 @dataclass(frozen=True)
 class StartLines:
+    """The lines that a trace starts at, by their numbers, their offsets or a pattern."""
+
     lines: list[range]
     offsets: list[range]
     pattern: str | None
@@ -317,11 +354,11 @@ class StartLines:
             self._start_in_readers(traversal, url, job.dataset.digest if job else "")
         elif catalog.storage.exists(url):
             raise UsageError(
-                f"{url} is not a part of a published output, so it has no provenance. "
-                "To find what its lines fed, trace it forward (--forward)."
+                f"{url} is not a part of a published output, so it cannot be traced back. "
+                "To find the output lines that were made from it, add `--forward`."
             )
         else:
-            raise UsageError(f"{url} does not exist. Check the path. Lines are given as FILE:3,7-9, or by --match.")
+            raise UsageError(f"{url} does not exist. Check the path. Choose lines as in FILE:3,7-9, or with `--match`.")
 
     def _start_in_part(self, traversal: Traversal, part: File) -> None:
         numbers = self._chosen(traversal, part)
@@ -333,7 +370,8 @@ class StartLines:
         readers = [File(job, "input", number) for job, number in traversal.readers(dataset, url, any_version=True)]
         if not (readers or traversal.trace.notes):
             raise UsageError(
-                f"No published job of this slice has read {url}. Check the path, and that AMR_HOME is the job's."
+                f"No published job in the ledger has read {url}. Check the path, and that AMR_HOME is the home folder "
+                "that the job used."
             )
         for file in readers:
             try:
@@ -349,13 +387,13 @@ class StartLines:
                 return numbers
         except UsageError:
             pass
-        advice = f" To trace its lines as that job numbered them, add --job {file.job.id}."
+        advice = f" To trace its lines as that job numbered them, add `--job {file.job.id}`."
         traversal.mark_incomplete(Note("changed", _changed(file) + advice))
         return Ranges.between(0, 0)
 
     def _chosen(self, traversal: Traversal, file: File) -> Ranges:
         if not (self.lines or self.offsets or self.pattern is not None):
-            raise UsageError(f"Say which lines of {file.url} to trace: FILE:LINE, FILE@OFFSET, or a pattern (--match).")
+            raise UsageError(f"Say which lines of {file.url} to trace: FILE:LINE, FILE@OFFSET or `--match PATTERN`.")
         for lines in self.lines:
             if lines and not 1 <= lines[0] <= lines[-1] <= file.lines:
                 missing = lines[0] if lines[0] < 1 else lines[-1]
@@ -383,4 +421,7 @@ def _as_it_was(file: File, numbers: Ranges) -> bool:
 
 def _changed(file: File) -> str:
     verb = "read" if file.side == "input" else "wrote"
-    return f"{file.url} has changed or gone since job {file.job.id} {verb} it, so those lines are not the job's."
+    return (
+        f"{file.url} has changed or gone since job {file.job.id} {verb} it, so those lines may not be the ones that "
+        f"the job {verb}."
+    )

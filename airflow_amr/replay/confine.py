@@ -35,6 +35,7 @@ class Mechanisms(NamedTuple):
 _LANDLOCK, _NAMESPACES = Mechanisms(landlock=True, namespaces=False), Mechanisms(landlock=False, namespaces=True)
 _BOTH = Mechanisms(landlock=True, namespaces=True)
 _IS_SUPPORTED = sys.platform == "linux" and platform.machine() in restrictions.SOCKET_CALLS
+_CANNOT = "This system cannot confine a program (run it with no network, and no writes outside its own folder)"
 _REFUSALS = (
     *map(os.strerror, (errno.EACCES, errno.EPERM, errno.EROFS, errno.EXDEV)),
     # SQLite and the resolver put the system's error in words of their own.
@@ -48,24 +49,22 @@ _REFUSALS = (
 def why_not() -> str:
     """Why replays cannot be confined on this system, as a sentence. Empty if they can."""
     if not _IS_SUPPORTED:
-        return "This system cannot confine replays, because that takes Linux on x86-64 or ARM64."
+        return f"{_CANNOT}, because that takes Linux on x86-64 or ARM64."
     best = _best()
     close_idle_supervisors()  # a job's driver asks, and runs no program itself
     if best:
         return ""
     return (
-        f"This system cannot confine replays, because it allows neither Landlock ({_failure(_LANDLOCK)}) nor user "
+        f"{_CANNOT}, because it allows neither Landlock ({_failure(_LANDLOCK)}) nor user "
         f"namespaces ({_failure(_NAMESPACES)})."
     )
 
 
-def kind() -> Mechanisms:
-    """Raises UsageError where there is none."""
+def mechanisms() -> Mechanisms:
+    """The best that this system allows. Raises UsageError if it allows none."""
     if _IS_SUPPORTED and (best := _best()):
         return best
-    raise UsageError(
-        f'{why_not()} If the programs are safe to run twice, set replay="unconfined" (amr run --replay unconfined).'
-    )
+    raise UsageError(f"{why_not()} If the programs are safe to run twice, use `--replay unconfined`.")
 
 
 def mentions_confinement_error(stderr: str) -> bool:

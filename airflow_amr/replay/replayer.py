@@ -1,13 +1,7 @@
 """Runs one stage of an attempt again, whole or on chosen units, through the workers' own runtime.
 
-A stage's output in one form that can be compared, whether it was just printed or has been stored.
-
-A row of a part file is its line. A row of shuffled output is `key CR value LF`: no row can hold a CR of its own.
-
-Gives a confined replay a copy of the side files that it could not even read where they are.
-
-To read a database in WAL mode, SQLite creates two files beside it, wherever a link to it leads. A worker may do that in
-its unpacked bundle, and a replay may not.
+Rows have one form, so that those just printed can be compared with those stored. A row of a part file is its line. A
+row of shuffled output is `key CR value LF`: no row can hold a CR of its own.
 """
 
 import shutil
@@ -35,7 +29,12 @@ from airflow_amr.storage.blobs import segment_chunks
 from airflow_amr.storage.filesystems import Storage
 from airflow_amr.support.byte_strings import Lines, bytes_of, join, split_at_lf, whole_lines
 
-AUDITOR = "auditor"
+_AUDITOR = "auditor"
+
+KEY_END = b"\r"
+
+_SQLITE, _WAL_MODE = b"SQLite format 3\0", b"\2\2"
+_LEAST_PAGE_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -56,22 +55,19 @@ class Replayer:
         return run_stage(self.order.job, self.stage, run or self.new_run(), source, folder, self.scratch)
 
     def some(self, feeds: Iterable[Feed]) -> tuple[ProgramRun, Iterator[Lines]]:
-        """The run, whose spans are known once its rows have all been read, and those rows (see `as_rows`)."""
+        """The run, whose spans are known once its rows have all been read, and those rows (see `_as_rows`)."""
         run = self.new_run()
-        return run, (as_rows(lines, self.order.job, self.stage) for lines in run.printed(feeds))
+        return run, (_as_rows(lines, self.order.job, self.stage) for lines in run.printed(feeds))
 
     def new_run(self) -> ProgramRun:
         folder, files, confinement = Path(tempfile.mkdtemp(dir=self.scratch)), self.files, None
         if self.confined:
-            confinement, files = confine.kind().around(folder, files), readable_in(folder, files)
-        workspace = Workspace(self.order, AUDITOR, files, folder, self.limits, confinement)
+            confinement, files = confine.mechanisms().around(folder, files), _readable_in(folder, files)
+        workspace = Workspace(self.order, _AUDITOR, files, folder, self.limits, confinement)
         return ProgramRun(workspace, self.stage, self.scratch)
 
 
-KEY_END = b"\r"
-
-
-def as_rows(printed: Lines, job: Job, stage: Stage) -> Lines:
+def _as_rows(printed: Lines, job: Job, stage: Stage) -> Lines:
     program = job.recipe.program(stage)
     if not job.shuffles(stage):
         return as_part_lines(printed, program, job.recipe.part_separator)
@@ -96,12 +92,12 @@ def part_rows(storage: Storage, segment: Segment) -> Iterator[Lines]:
         raise MalformedError("a part file has a line over the length limit") from error
 
 
-_SQLITE, _WAL_MODE = b"SQLite format 3\0", b"\2\2"
-_LEAST_PAGE_BYTES = 512
+def _readable_in(folder: Path, files: Path) -> Path:
+    """The unpacked bundle itself or, if it holds a SQLite database in WAL mode, a copy inside the replay's folder.
 
-
-def readable_in(folder: Path, files: Path) -> Path:
-    """The unpacked bundle itself or, if it holds such a database, a copy inside the replay's folder."""
+    To read such a database, SQLite creates two files beside it, wherever a link to it leads. A worker may do that in
+    its unpacked bundle, and a confined replay may not.
+    """
     if not (holders := _holding_a_database(files)):
         return files
     copy = folder / "files"

@@ -68,10 +68,10 @@ def run_task(
         except Exception as error:
             stages, failure = (), _failure(error)
 
-        def kept(data: bytes) -> Blob:
+        def stored(data: bytes) -> Blob:
             return store_new(storage, [data], own, order.folder)
 
-        said = "\n".join(filter(None, [reporter.tail, reporter.status and f"Last status: {reporter.status}"]))
+        stderr = "\n".join(filter(None, [reporter.tail, reporter.status and f"Last status: {reporter.status}"]))
         receipt = Receipt(
             order.job.id,
             order.attempt,
@@ -79,10 +79,10 @@ def run_task(
             worker,
             stages,
             failure,
-            stderr=kept(said.encode()) if said else None,
-            counted=kept(msgspec.json.encode(reporter.counters)) if reporter.counters else None,
+            stderr=stored(stderr.encode()) if stderr else None,
+            counted=stored(msgspec.json.encode(reporter.counters)) if reporter.counters else None,
         )
-        sealed = kept(steps.seal(receipt, key))
+        sealed = stored(steps.seal(receipt, key))
         steps.leave(receipt)
     return sealed.digest
 

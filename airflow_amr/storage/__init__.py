@@ -1,1 +1,1 @@
-"""File systems, record formats, digests and signatures."""
+"""File systems, files that are known by their digests, and record formats."""

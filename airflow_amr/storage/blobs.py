@@ -128,7 +128,7 @@ def read_small(storage: Storage, url: str, digest: str, limit: int) -> bytes:
 
 
 class SegmentReader:
-    """Reads a segment while hashing it. Only leaving the `with` block without an error vouches for what was read."""
+    """Reads a segment while hashing it. What was read is verified only when the `with` block ends without an error."""
 
     def __init__(self, storage: Storage, segment: Segment) -> None:
         self._storage, self._segment, self._hash = storage, segment, blake3()
@@ -165,7 +165,7 @@ class SegmentReader:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         with self._stream:
-            # Bytes that do not parse are their writer's fault only if they are the bytes that it vouched for.
+            # Bytes that do not parse are their writer's fault only if they are the bytes that its receipt names.
             if error is None or isinstance(error, MalformedError):
                 while self.remaining:
                     self.read(min(self.remaining, CHUNK_BYTES))

@@ -1,8 +1,6 @@
 """Files by URL. A local file's URL is its absolute path.
 
 Symbolic links give a local file several names. Wherever names are compared, they are compared as real paths.
-
-Keeps a storage failure from reading as anything else.
 """
 
 import errno
@@ -21,66 +19,6 @@ from airflow_amr.storage.hadoop_site import AclsDisabledError, site_umask
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
-
-
-def scheme_of(url: str) -> str:
-    return "file" if url.startswith("/") else url.partition("://")[0]
-
-
-def is_local(url: str) -> bool:
-    return scheme_of(url) == "file"
-
-
-def _is_hdfs(url: str) -> bool:
-    return scheme_of(url) in ("hdfs", "viewfs", "webhdfs", "swebhdfs")
-
-
-def split_origin(url: str) -> tuple[str, str]:
-    """`scheme://authority` and the path. Our URLs escape nothing, so `%`, `?` and `#` are ordinary characters."""
-    if is_local(url):
-        return "", url
-    scheme, _, rest = url.partition("://")
-    authority, _, path = rest.partition("/")
-    return f"{scheme}://{authority}", os.path.normpath("/" + path.lstrip("/"))
-
-
-def resolve(location: str, base: str) -> str:
-    """The one URL of a path or URL, taking a relative path from the folder `base`."""
-    if location.startswith("file:/"):
-        location = "/" + location.removeprefix("file:").lstrip("/")
-    if location.startswith("/"):
-        return os.path.normpath(location)
-    if "://" not in location:
-        return resolve(f"{base}/{location}", base)
-    origin, path = split_origin(location)
-    if origin == "hdfs://" and scheme_of(base) == "hdfs":
-        origin = split_origin(base)[0]
-    return origin + path
-
-
-def login_user() -> str:
-    """Who Hadoop's clients say that they are, where there is no Kerberos."""
-    return os.environ.get("HADOOP_USER_NAME") or getpass.getuser()
-
-
-def stamp(info: Mapping[str, Any]) -> str:
-    """From a file system's `info`, something that changes when the file does."""
-    return str(
-        next(
-            (info[key] for key in ("ETag", "etag", "mtime", "modification_time", "modificationTime") if key in info), ""
-        )
-    )
-
-
-@contextmanager
-def naming_full_disk(place: str) -> Iterator[None]:
-    """A failed write does not say which file it was for. Within this, one that lacked room names `place`."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and not error.filename:
-            error.filename = place
-        raise
 
 
 class Storage:
@@ -201,10 +139,10 @@ class Storage:
         return int(filesystem.info(path)["mode"]) if _is_hdfs(url) else 0o777
 
     def list_names(self, url: str) -> list[str]:
-        """The names in a folder, sorted. None if it does not exist."""
+        """The names in a folder, sorted. Empty if it does not exist."""
         filesystem, path = self.locate(url)
         try:
-            return sorted(name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(path, detail=False))
+            return sorted(map(base_name, filesystem.ls(path, detail=False)))
         except FileNotFoundError:
             return []
 
@@ -234,12 +172,70 @@ LOCAL = Storage({})
 """For files on this machine, which need no credentials."""
 
 
+def scheme_of(url: str) -> str:
+    return "file" if url.startswith("/") else url.partition("://")[0]
+
+
+def is_local(url: str) -> bool:
+    return scheme_of(url) == "file"
+
+
+def _is_hdfs(url: str) -> bool:
+    return scheme_of(url) in ("hdfs", "viewfs", "webhdfs", "swebhdfs")
+
+
+def split_origin(url: str) -> tuple[str, str]:
+    """`scheme://authority` and the path. Our URLs escape nothing, so `%`, `?` and `#` are ordinary characters."""
+    if is_local(url):
+        return "", url
+    scheme, _, rest = url.partition("://")
+    authority, _, path = rest.partition("/")
+    return f"{scheme}://{authority}", os.path.normpath("/" + path.lstrip("/"))
+
+
+def resolve(location: str, base: str) -> str:
+    """The one URL of a path or URL, taking a relative path from the folder `base`."""
+    if location.startswith("file:/"):
+        location = "/" + location.removeprefix("file:").lstrip("/")
+    if location.startswith("/"):
+        return os.path.normpath(location)
+    if "://" not in location:
+        return resolve(f"{base}/{location}", base)
+    origin, path = split_origin(location)
+    if origin == "hdfs://" and scheme_of(base) == "hdfs":
+        origin = split_origin(base)[0]
+    return origin + path
+
+
+def login_user() -> str:
+    """Who Hadoop's clients say that they are, where there is no Kerberos."""
+    return os.environ.get("HADOOP_USER_NAME") or getpass.getuser()
+
+
+def stamp(info: Mapping[str, Any]) -> str:
+    """From a file system's `info`, something that changes when the file does."""
+    keys = ("ETag", "etag", "mtime", "modification_time", "modificationTime")
+    return str(next((info[key] for key in keys if key in info), ""))
+
+
+@contextmanager
+def naming_full_disk(place: str) -> Iterator[None]:
+    """A failed write does not say which file it was for. Within this, one that lacked room names `place`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and not error.filename:
+            error.filename = place
+        raise
+
+
 def real_url(url: str) -> str:
     return os.path.realpath(url) if is_local(url) else url
 
 
 @contextmanager
 def storage_outages() -> Iterator[None]:
+    """Turns a storage failure into one of our errors, so that it cannot be taken for anything else."""
     try:
         yield
     except PermissionError as error:
@@ -247,7 +243,7 @@ def storage_outages() -> Iterator[None]:
     except NotADirectoryError as error:
         raise UsageError(f"{error.filename} cannot be used: a part of that path is a file, not a folder.") from error
     except OSError as error:
-        raise OutageError(f"Storage failed: {error}. Nothing is lost; try again when it is mended.") from error
+        raise OutageError(f"Storage failed: {error}. Nothing is lost. Try again when it is working.") from error
 
 
 def base_name(path: str) -> str:

@@ -1,9 +1,7 @@
-"""What the two ways of reaching HDFS share.
+"""HDFS through its own protocol, with hdfs-native, and the base class that webhdfs.py shares.
 
 The libraries' own fsspec classes parse each path as a URL, which cuts names at `?`, `#` and `;`. Ours take paths as
 they are, and raise nothing but OSError.
-
-HDFS through its own protocol, with hdfs-native.
 """
 
 import io
@@ -21,9 +19,7 @@ from airflow_amr.storage.hadoop_site import AclsDisabledError
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
 
-
 Info = dict[str, Any]
-
 
 # The NameNode's answers reach us as text. This is the one place where they become types.
 _ERRORS: dict[str, type[OSError]] = {
@@ -37,6 +33,9 @@ _ERRORS: dict[str, type[OSError]] = {
     "FileAlreadyExistsException": FileExistsError,
     "ParentNotDirectoryException": NotADirectoryError,
 }
+
+# Half a minute of retries outlasts a failover. Hadoop's default would say nothing of a dead NameNode for three.
+_RETRY_PROPERTIES = {"dfs.client.failover.sleep.max.millis": "2000"}
 
 
 class Hdfs(AbstractFileSystem):  # type: ignore[misc]
@@ -162,10 +161,6 @@ class _RangeReader(io.RawIOBase):
         return data
 
 
-# Half a minute of retries outlasts a failover. Hadoop's default would say nothing of a dead NameNode for three.
-_PATIENCE = {"dfs.client.failover.sleep.max.millis": "2000"}
-
-
 class RpcHdfs(Hdfs):
     """Acts as HADOOP_USER_NAME, the login user, or the holder of this process's Kerberos ticket or Hadoop token."""
 
@@ -177,7 +172,7 @@ class RpcHdfs(Hdfs):
         super().__init__(umask)
         self._origin = origin
         with _as_os_error(origin):
-            self._client = Client(origin, _PATIENCE | (config or {}), config_dir or None)
+            self._client = Client(origin, _RETRY_PROPERTIES | (config or {}), config_dir or None)
 
     def info(self, path: str, **_: Any) -> Info:
         with _as_os_error(self._origin + path):

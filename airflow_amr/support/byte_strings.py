@@ -1,8 +1,6 @@
-"""Lines in bulk, cut by Hadoop's rule: LF, CRLF and a lone CR each end one.
+"""Arrays of byte strings: cutting them into lines and fields, joining them, and sorting them.
 
-AuditResult, cutting out and joining parts of byte strings. Positions count from the start of `bytes_of(array)`.
-
-Orders and compares byte strings in bulk.
+Lines end by Hadoop's rule: LF, CRLF and a lone CR each end one. Positions count from the start of `bytes_of(array)`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -24,6 +22,9 @@ Lines: TypeAlias = pa.LargeBinaryArray
 
 LF, CR = 10, 13
 MAX_LINE_BYTES = 256 << 20
+
+_PREFIX_BYTES = 7
+_PREFIX_MASKS = np.array([(2 ** (8 * size) - 1) << (64 - 8 * size) for size in (*range(8), 7)], np.uint64)
 
 
 def binaries(offsets: Ints, data: Any) -> Binaries:
@@ -223,10 +224,6 @@ def select(mask: NDArray[np.bool_], chosen: Binaries | pa.Scalar, otherwise: Bin
 
 def sizes_of(array: Binaries) -> Ints:
     return np.diff(offsets_of(array))
-
-
-_PREFIX_BYTES = 7
-_PREFIX_MASKS = np.array([(2 ** (8 * size) - 1) << (64 - 8 * size) for size in (*range(8), 7)], np.uint64)
 
 
 def order_by_number(numbers: NDArray[Any], indices: Ints | None = None) -> Ints:

@@ -1,7 +1,4 @@
-"""In-toto statements in DSSE envelopes, signed with Ed25519.
-
-AES-GCM, with a fresh nonce ahead of each text.
-"""
+"""Keys, signed statements (in-toto, in DSSE envelopes, with Ed25519) and encryption (AES-GCM)."""
 
 import hmac
 import os
@@ -26,6 +23,8 @@ STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 FORMAT_VERSION = 3
 
 V = TypeVar("V", bound=Value)
+
+_NONCE_BYTES = 12
 
 
 class Signature(Value):
@@ -157,7 +156,7 @@ def seal(predicate: Value, subjects: Mapping[str, str], key: SigningKey | None) 
 
 
 def require_canonical(sealed: bytes) -> None:
-    """A signature covers only the payload. This rules out changes to the rest of an envelope that `seal` wrote."""
+    """A signature covers only the payload. This detects changes to the rest of an envelope that `seal` wrote."""
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         envelope = msgspec.json.decode(sealed, type=Envelope)
         if len(envelope.signatures) == 1 and msgspec.json.encode(envelope) == sealed:
@@ -182,10 +181,8 @@ def unseal(sealed: bytes, kind: type[V], signed_by: Iterable[PublicKey] | None) 
             raise MalformedError(f"the {name} does not carry a valid signature of the expected key")
         statement = msgspec.json.decode(envelope.payload, type=Statement)
         prefix = _predicate_prefix(kind)
-        if (envelope.payload_type, statement.type) != (
-            PAYLOAD_TYPE,
-            STATEMENT_TYPE,
-        ) or not statement.predicate_type.startswith(prefix):
+        is_in_toto = envelope.payload_type == PAYLOAD_TYPE and statement.type == STATEMENT_TYPE
+        if not is_in_toto or not statement.predicate_type.startswith(prefix):
             raise MalformedError(f"the envelope does not hold a {name}")
         if statement.predicate_type not in [f"{prefix}{version}" for version in range(1, FORMAT_VERSION + 1)]:
             raise MalformedError(f"the {name} is in a newer format than version {FORMAT_VERSION}; upgrade airflow-amr")
@@ -194,10 +191,8 @@ def unseal(sealed: bytes, kind: type[V], signed_by: Iterable[PublicKey] | None) 
         raise MalformedError(f"the {name} does not parse: {str(error)[:200]}") from error
 
 
-_NONCE_BYTES = 12
-
-
 def encrypt(key: bytes, text: bytes) -> bytes:
+    """A fresh nonce, then the encrypted text."""
     nonce = secrets.token_bytes(_NONCE_BYTES)
     return nonce + AESGCM(key).encrypt(nonce, text, None)
 

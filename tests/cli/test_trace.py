@@ -72,7 +72,7 @@ def test_the_job_gives_the_same_line_on_its_exported_inputs(chain):
     assert (chain.folder / "few/b").read_text() == "fox hen\n"
     chain.run(f"-input few -output again {RECOUNT}")
     assert {b"fox\t3", b"hen\t1"} <= set(chain.lines("again"))
-    assert "there already" in chain.cli("trace", fox(chain), "--export", "few").stderr
+    assert "already exists" in chain.cli("trace", fox(chain), "--export", "few").stderr
 
 
 def test_a_backward_trace_imports_no_ledger_pandas_or_airflow(chain):

@@ -49,7 +49,7 @@ def test_a_drill_is_convicted_within_its_job_by_a_trial_whose_runs_get_their_cre
     assert bench.lines() == sorted(f"{word}\t1".encode() for word in TEXT.split())
 
 
-def test_a_barred_host_is_sent_no_credentials_and_the_others_get_them(bench, gate):
+def test_an_excluded_host_is_sent_no_credentials_and_the_others_get_them(bench, gate):
     bench.quarantine("node1")
     bench.put(TEXT)
     bench.word_count("", gate.before(NEEDS_SECRET + MAPPER), NEEDS_SECRET + REDUCER)

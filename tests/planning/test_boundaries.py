@@ -53,5 +53,5 @@ def test_ranges_follow_the_jobs_comparator(tmp_path):
 
 @pytest.mark.parametrize("sample", [None, b"SEQ\x06"])
 def test_a_sample_that_is_missing_or_not_text_is_refused(tmp_path, sample):
-    with pytest.raises(UsageError, match="a text file with a sample of the keys"):
+    with pytest.raises(UsageError, match="a sample of the keys to a text file"):
         rules_for(tmp_path, sample)

@@ -107,7 +107,10 @@ def test_programs_that_can_start(folder, options):
         ("-files gone.py", "gone.py does not exist"),
         ("-mapper m.py", "m.py, which is not among the job's side files"),
         ("-mapper 'sh m.py'", "m.py, which is not among"),
-        ("-files lib/words.py -reducer 'sh lib/words.py'", "reduce command runs lib/words.py.*call it words.py"),
+        (
+            "-files lib/words.py -reducer 'sh lib/words.py'",
+            "reducer.s command runs lib/words.py.*in the command as words.py",
+        ),
         ("-files dos.py -combiner dos.py", "ends in a carriage return"),
         ("-files bom.py -mapper bom.py", "byte order mark"),
         ("-files lib -mapper lib/words.py", "has no #! line"),

@@ -156,7 +156,7 @@ def test_hadoops_credentials_stay_out_of_the_recipe(name):
     request = parsed(PATHS + f"-D {name}=hunter2 -D 'url=${{{name}}}'")
     assert "hunter2" not in repr((request.recipe, request.properties))
     assert list(request.credentials.values()) == ["hunter2"] and name not in request.properties
-    assert "programs get it but storage does not" in request.warnings[0]
+    assert "programs get it, but it is not used to read the input" in request.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -190,9 +190,9 @@ def test_a_registered_format_is_named_directly():
     [
         ("-D mapred.reduce.task=2", "misspelling of mapred.reduce.tasks"),
         ("-D stream.num.reduce.output.fields=2", "misspelling of stream.num.reduce.output.key.fields"),
-        ("-D 'stream.map.output.field.separator=\\t'", "is the characters \\t"),
-        ("-D num.key.fields.for.partition=1", "no effect without -partitioner"),
-        ("-D mapred.text.key.comparator.options=-n", "no effect without mapreduce.job.output.key.comparator.class"),
+        ("-D 'stream.map.output.field.separator=\\t'", "is set to the literal characters \\t"),
+        ("-D num.key.fields.for.partition=1", "no effect without `-partitioner"),
+        ("-D mapred.text.key.comparator.options=-n", "no effect without `-D mapreduce.job.output.key.comparator.class"),
         (SORTED_BY_FIELD + "-D mapred.text.key.comparator.options=-rn", "-rn in"),
         ("-cmdenv 'TITLE=a b'", "TITLE holds a space"),
         ("-libjars x.jar", "-libjars has no effect"),
@@ -232,7 +232,7 @@ def test_sound_properties_get_no_warning():
         ("-D mapred.output.key.comparator.class=a.Mine", "a.Mine"),
         ("-D mapred.output.value.groupfn.class=a.ByUser", "a.ByUser"),
         ("-inputformat a.In -mapper a.Map -partitioner a.Part -outputformat a.Out", "(?s)a.In.*a.Map.*a.Part.*a.Out"),
-        ("-D textinputformat.record.delimiter=,", "Add -mapper cat"),
+        ("-D textinputformat.record.delimiter=,", "Add `-mapper cat`"),
         ("-mapper cat -io typedbytes", "typedbytes"),
         ("-inputformat avro", "no format named 'avro'"),
         ("-maper cat", "Did you mean -mapper"),
@@ -245,7 +245,7 @@ def test_sound_properties_get_no_warning():
         ("-numReduceTasks 1000000", "at most 100,000"),
         ("-D name", "takes name=value"),
         ("-files a/x,b/x", "would both be named x"),
-        ("-files a#../b", "cannot be linked"),
+        ("-files a#../b", "cannot be named"),
         ("-conf missing.xml", "Cannot read -conf /dags/missing.xml"),
         ("-input /logs/$DAY", "needs a shell"),
         ('-cmdenv "DAY=`date`"', "needs a shell"),

@@ -127,7 +127,8 @@ def test_an_answer_is_as_recorded_until_it_is_confirmed_and_that_is_saved(bench,
     question = ["trace", "second", "--match", "^fox"]
     recorded = bench.cli(*question, "--refine-seconds", 0)
     assert "in.txt:1~ red fox" in recorded.stdout and "1 record in 1 file, as recorded." in recorded.stderr
-    assert recorded.stderr.count("no replay has confirmed") == 1 and "For second, out, no replays" in recorded.stderr
+    assert recorded.stderr.count("has not been confirmed by running") == 1
+    assert "not confirmed for second, out, because this trace did not run" in recorded.stderr
     for options in ([], ["--refine-seconds", 0]):
         assert "1 record in 1 file, exact." in bench.cli(*question, *options).stderr
     assert not Tracer(bench.amr, refine_seconds=0).trace("second", pattern="^hen").exact
@@ -157,7 +158,7 @@ def test_a_program_that_cannot_run_here_disproves_nothing(bench, tracer):
     bench.write("m.py", f"import sys\nopen({str(needed)!r})\nfor line in sys.stdin:\n    sys.stdout.write(line)\n")
     bench.run(f"{ONE_MAP} -reducer NONE")
     needed.unlink()
-    assert "a whole replay of the task fails here" in tracer.trace("out/part-00000", 2).assumptions[1]
+    assert "run again on this machine failed" in tracer.trace("out/part-00000", 2).assumptions[1]
     needed.touch()
     assert answered(tracer.trace("out/part-00000", 2)) == ([2], True)
 

@@ -65,9 +65,9 @@ def test_a_perl_reducer_that_prints_its_hash_at_the_end(bench, tracer):
 @pytest.mark.parametrize(
     ("reducer", "reason"),
     [
-        ('{ n = $2 } END { print "last\\t" n }', "cannot be replayed apart"),
-        ('{ print NR "\\t" $1 }', "cannot be replayed apart"),
-        ("{ print } END { if (NR < 4) exit 1 }", "fails when it is replayed"),
+        ('{ n = $2 } END { print "last\\t" n }', "depends on other groups"),
+        ('{ print NR "\\t" $1 }', "depends on other groups"),
+        ("{ print } END { if (NR < 4) exit 1 }", "fails when it is run on only a part"),
     ],
 )
 def test_a_reducer_that_does_not_divide_gives_an_honest_superset(bench, tracer, reducer, reason):
@@ -138,7 +138,7 @@ def test_no_code_runs_where_it_may_not(bench, tracer, replays):
     bench.run(ONE_MAP.replace("-output out", "-output free"), Policy(replay=replay_modes("unconfined")))
     foreign = trace("out/part-00000", 1, settings=Settings.build({"home": "stranger"}))
     unconfined = tracer.trace("free/part-00000", 1)
-    assert "another slice" in why(foreign) and "does not allow" in why(unconfined)
+    assert "someone else's" in why(foreign) and "unconfined or off" in why(unconfined)
     assert numbers(foreign) == numbers(unconfined) == [1, 2] and not replays
 
 

@@ -159,7 +159,7 @@ def test_traces_pass_through_a_replaced_output(bench, tracer):
     bench.run(WORD_COUNT.replace("in.txt", "other.txt"), overwrite=True)
     answer = tracer.trace("second", pattern="^fox")
     assert answer.complete and [record.text for record in answer] == ["red fox", "blue fox"]
-    assert not answer.exact and "For second, " in answer.assumptions[1]  # what that job read is gone
+    assert not answer.exact and "not confirmed for second, " in answer.assumptions[1]  # what that job read is gone
     assert [record.text for record in tracer.trace("second", pattern="^fox", one_step=True)] == [None]
     forward = tracer.trace("in.txt", 2, forward=True)
     assert sorted(record.text.split("\t")[0] for record in forward) == ["1", "2", "blue", "fox"]

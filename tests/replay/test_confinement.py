@@ -110,8 +110,8 @@ def test_a_shell_cannot_append_to_an_outside_file(auditor, system, tmp_path, kep
 
 
 def test_nothing_runs_where_nothing_confines_it(tmp_path, kept):
-    said = r'neither Landlock \(.*not implemented\) nor user namespaces \(.*not permitted\).*replay="unconfined"'
-    with auditor_on(NEITHER) as run, pytest.raises(UsageError, match=f"{said}.*--replay unconfined"):
+    said = r"neither Landlock \(.*not implemented\) nor user namespaces \(.*not permitted\)"
+    with auditor_on(NEITHER) as run, pytest.raises(UsageError, match=f"{said}.*use `--replay unconfined`"):
         run(tmp_path, f"sh -c 'echo more >> {kept}'")
     assert kept.read_text() == "kept\n"
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_amr.model.errors import UsageError
-from airflow_amr.support import byte_strings as lines
+from airflow_amr.support import byte_strings
 from airflow_amr.support.byte_strings import cut_lines, find_byte, repeated_value, whole_lines
 
 chunks = st.lists(st.lists(st.sampled_from([b"a", b"\n", b"\r", b"\0"]), max_size=6).map(b"".join))
@@ -36,6 +36,6 @@ def test_a_value_counts_as_repeated_only_if_every_row_has_it(values):
 
 
 def test_an_endless_line_is_refused_without_being_read_to_its_end(monkeypatch):
-    monkeypatch.setattr(lines, "MAX_LINE_BYTES", 1 << 20)
+    monkeypatch.setattr(byte_strings, "MAX_LINE_BYTES", 1 << 20)
     with pytest.raises(UsageError, match="A line of the test is longer than the limit of 1 MiB"):
         list(whole_lines(iter(lambda: bytes(1000), None), "the test"))

@@ -13,6 +13,10 @@ from airflow_amr.model.errors import OutageError, UsageError
 from airflow_amr.storage import filesystems
 from airflow_amr.storage.hadoop_site import SITES, read_site
 
+_TIMEOUT_SECONDS = 600
+# The command's exit code is 1 or 5 whatever went wrong. This is the one place where its text becomes a type.
+_OUTAGE = re.compile(r"ConnectException|ConnectTimeout|SocketTimeout|NoRouteToHost|SafeMode|safe mode|Standby|EOFExc")
+
 
 def write_properties(path: Path, properties: Mapping[str, str]) -> None:
     root = ElementTree.Element("configuration")
@@ -27,14 +31,14 @@ def write_properties(path: Path, properties: Mapping[str, str]) -> None:
 def conf_dir(settings: ClusterSettings) -> Path:
     folder = settings.conf_dir or os.environ.get("HADOOP_CONF_DIR")
     if not folder:
-        raise UsageError("Set HADOOP_CONF_DIR, or the slice's conf_dir, to the folder that holds core-site.xml.")
+        raise UsageError("Set HADOOP_CONF_DIR, or the connection's conf_dir, to the folder that holds core-site.xml.")
     if not Path(folder, SITES[0]).exists():
         raise UsageError(f"{folder} has no core-site.xml. Set HADOOP_CONF_DIR to the cluster's configuration.")
     return Path(folder).absolute()
 
 
 def load_site(settings: ClusterSettings) -> dict[str, str]:
-    """The site's properties under the slice's."""
+    """The site's properties, overridden by those of the settings."""
     return read_site(conf_dir(settings), settings.properties)
 
 
@@ -90,11 +94,6 @@ def _web_address(scheme: str, address: str, rpc_address: str | None) -> str:
     return f"{scheme}://{re.sub(r'^0[.]0[.]0[.]0', host, address)}"
 
 
-_TIMEOUT_SECONDS = 600
-# The command's exit code is 1 or 5 whatever went wrong. This is the one place where its text becomes a type.
-_OUTAGE = re.compile(r"ConnectException|ConnectTimeout|SocketTimeout|NoRouteToHost|SafeMode|safe mode|Standby|EOFExc")
-
-
 def submit_streaming(settings: ClusterSettings, arguments: Sequence[str], folder: Path) -> None:
     command = _command(settings)
     _run(settings, [str(command), *_streaming(settings, command), *arguments, "-background"], folder)
@@ -109,7 +108,10 @@ def _command(settings: ClusterSettings) -> Path:
     for name in names:
         if found := shutil.which(name):
             return Path(found).absolute()
-    raise UsageError(f"Found no command {' or '.join(names)}. Put Hadoop's on PATH, or set the slice's command.")
+    raise UsageError(
+        f"Cannot find Hadoop's command {' or '.join(names)}. Put it on PATH, or give its path in the connection's "
+        "command field."
+    )
 
 
 def _streaming(settings: ClusterSettings, command: Path) -> list[str]:

@@ -37,6 +37,18 @@ _TASKS_PER_CONTAINER = 32
 _BYTES_PER_CONTAINER = 256 << 20
 _START_COST_BYTES = 1 << 20
 
+MAX_REASON_CHARACTERS = 2000
+MAX_STATUS_CHARACTERS = 1024
+
+_PREFIX = "amr-report-2 "
+_OUTCOMES_PER_MIB = 64  # JSON may take six bytes for each character of a reason
+
+KEY_PATIENCE_SECONDS = 600
+"""Long enough for a retry, or a triggerer, to take up a wave that nobody is following."""
+
+_REQUEST = "waiting for the job's credentials as "
+_PUBLIC_BYTES, _MOST_ANSWER_BYTES = 32, 256
+
 
 class Batch(Value):
     wave: str
@@ -79,15 +91,8 @@ def _weight(order: Order) -> int:
 
 
 def exclusion_marker(work: str, wave_id: str, worker: str) -> str:
-    """While this exists, the worker turns down the wave's orders. It is for a worker barred after the wave began."""
+    """While this exists, the worker turns down the wave's orders. It is for one excluded after the wave began."""
     return f"{work}/barred-{wave_id}-{digest_of(worker.encode())}"
-
-
-MAX_REASON_CHARACTERS = 2000
-MAX_STATUS_CHARACTERS = 1024
-
-_PREFIX = "amr-report-2 "
-_OUTCOMES_PER_MIB = 64  # JSON may take six bytes for each character of a reason
 
 
 class Outcome(Value):
@@ -123,13 +128,6 @@ def _shortened(outcomes: Sequence[Outcome]) -> list[Outcome]:
     return [Outcome(outcome.receipt, outcome.reason[-MAX_REASON_CHARACTERS:]) for outcome in outcomes]
 
 
-KEY_PATIENCE_SECONDS = 600
-"""Long enough for a retry, or a triggerer, to take up a wave that nobody is following."""
-
-_REQUEST = "waiting for the job's credentials as "
-_PUBLIC_BYTES, _MOST_ANSWER_BYTES = 32, 256
-
-
 def encrypt_credentials(key: bytes, credentials: Mapping[str, str]) -> bytes:
     return encrypt(key, msgspec.json.encode(credentials))
 
@@ -148,14 +146,14 @@ def obtain_credentials(storage: Storage, work: str, encrypted: bytes, say: Calla
             )
         time.sleep(0.2 + waited / 50)
     with storage.open_read(url) as file:
-        answer_request = file.read(_MOST_ANSWER_BYTES)
+        answer = file.read(_MOST_ANSWER_BYTES)
     try:
-        key = decrypt(_shared_key(own, answer_request[:_PUBLIC_BYTES]), answer_request[_PUBLIC_BYTES:])
+        key = decrypt(_shared_key(own, answer[:_PUBLIC_BYTES]), answer[_PUBLIC_BYTES:])
         return msgspec.json.decode(decrypt(key, encrypted), type=dict[str, str])
     except (InvalidTag, ValueError):
         raise OutageError(
             "The key that the container was given does not open the job's credentials. "
-            "Check that Airflow's workers and its triggerer have the same slice key."
+            "Check that Airflow's workers and its triggerer have the same signing key."
         ) from None
 
 

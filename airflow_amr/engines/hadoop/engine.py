@@ -86,7 +86,7 @@ class HadoopEngine(Engine):
             )
         if odd := re.search(r"[^\w/.@=+~-]", filesystems.split_origin(root)[1]):
             raise UsageError(
-                f"Hadoop cannot ship files from a folder with {odd[0]!r} in its path. Choose another root."
+                f"Hadoop cannot ship files from a folder with {odd[0]!r} in its path. Choose another root folder."
             )
         return root
 
@@ -189,13 +189,13 @@ class HadoopEngine(Engine):
             try:
                 arguments = ship(self._storage, wave, batches, reduces, self._cluster, self._shared_root, folder)
             except PermissionError as error:
-                raise UsageError(f"Cannot store the runtime in the root folder: {error}") from error
+                raise UsageError(f"Cannot store the nodes' copy of airflow-amr in the root folder: {error}") from error
             except OSError as error:
-                raise OutageError(f"Cannot store the runtime in the root folder: {error}") from error
+                raise OutageError(f"Cannot store the nodes' copy of airflow-amr in the root folder: {error}") from error
             client.submit_streaming(self._cluster, ["-conf", "wave.xml", *arguments], folder)
         if not self.attach(wave):
             raise UsageError(
-                "Hadoop took the job, but YARN has no trace of it. "
+                "Hadoop took the job, but YARN has no record of it. "
                 f"Set mapreduce.framework.name to yarn in {conf_dir(self._cluster)}."
             )
 

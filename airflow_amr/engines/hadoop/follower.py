@@ -34,6 +34,9 @@ _ONE_HOST_GRACE_SECONDS = 60
 _OUTAGE_SECONDS = 60
 _SETTLE_SECONDS = 0.5
 
+_MOST_QUEUED_MINUTES = 10
+"""For a wave on one host that has the memory, but is held up by something else, such as cores or its queue."""
+
 
 class Follower:
     def __init__(
@@ -66,16 +69,16 @@ class Follower:
         """The longer that a wave has run, the less often the cluster is asked: waiting adds 2% at most."""
         now = time.monotonic()
         if not self.done and now >= self._next_poll:
-            reason = self._look_patiently()
+            reason = self._check_through_outages()
             ended = tuple(each for batch in self._ended.values() for each in batch)
             self._status = WaveStatus(ended, done=reason is not None, reason=reason or "")
             self._next_poll = now + min((now - self._began) / 50, 10)
         return self._status
 
-    def _look_patiently(self) -> str | None:
+    def _check_through_outages(self) -> str | None:
         """A job outlives a ResourceManager's failover, and so should whoever follows it."""
         try:
-            reason = self._look()
+            reason = self._check()
         except (OutageError, OSError) as error:
             if time.monotonic() - self._last_answer <= _OUTAGE_SECONDS:
                 return None
@@ -85,11 +88,11 @@ class Follower:
         self._last_answer = time.monotonic()
         return reason
 
-    def _look(self) -> str | None:
+    def _check(self) -> str | None:
         """Take in what has ended. None while more may; else why any other attempt is lost."""
         applications = self._yarn.applications(self._wave.id)
         if not applications:
-            return "The ResourceManager no longer knows this wave."
+            return "The ResourceManager has no record of the application that ran these tasks."
         application = applications[-1]
         if application.tracking_url and not self._tracked:
             log.info("%s: tracking URL %s", application.id, application.tracking_url)
@@ -110,7 +113,7 @@ class Follower:
         if finished:
             batches = share_out(self._as_shipped(), len(tasks))
             for task in finished:
-                self._take(application, task, batches[task.number])
+                self._record_ended(application, task, batches[task.number])
         if tasks and len(self._ended) == len(tasks):
             return ""
         if application.state == "FINISHED" and not tasks and not self._stuck_for(_GRACE_SECONDS):
@@ -143,7 +146,7 @@ class Follower:
         orders = self._wave.orders
         return [replace(order, segments=()) for order in orders] if standby.is_tag(self._wave.id) else orders
 
-    def _take(self, application: Application, task: Task, orders: Sequence[Order]) -> None:
+    def _record_ended(self, application: Application, task: Task, orders: Sequence[Order]) -> None:
         attempts = sorted(self._yarn.attempts(application, task), key=lambda attempt: attempt.finish_time)
         failed = [each for each in attempts if each.state != "SUCCEEDED" and each.host not in self._wave.avoid]
         if task.state == "SUCCEEDED":
@@ -157,7 +160,7 @@ class Follower:
         host = self._host(application, record)
         if task.state == "SUCCEEDED" and record.host != host:
             reason = (
-                f"The task had to run in its master on {host}, and ran on {record.host}. "
+                f"The task had to run inside its ApplicationMaster on {host}, but ran on {record.host}. "
                 "Check that the cluster lets jobs set mapreduce.job.ubertask.enable."
             )
             outcomes = [Outcome(reason=reason)] * len(orders)
@@ -202,18 +205,14 @@ def _diagnosis(attempt: Attempt) -> str:
     return " ".join(lines)[:MAX_REASON_CHARACTERS]
 
 
-_MOST_QUEUED_MINUTES = 10
-"""For a wave on one host that has the memory, but is held up by something else, such as cores or its queue."""
-
-
 def why_stuck(
     wave: Wave, application: Application, yarn: Yarn, chosen: Mapping[str, str], site: Mapping[str, str]
 ) -> str | None:
-    """None if the wave can get on, even if only once other jobs have."""
+    """None if the wave can make progress, even if only once other jobs have."""
     eligible = eligible_nodes(yarn.nodes(), wave, {**site, **chosen})
     if wave.on:
         return _why_not_placed(wave, application, eligible, chosen, site)
-    # Without barred hosts, Hadoop ignores a blacklist that has grown too long.
+    # Without excluded hosts, Hadoop ignores a blacklist that has grown too long.
     blacklist = yarn.blacklist(application) if wave.avoid else set()
     usable = [node for node in eligible if node.host not in blacklist]
     if not usable:
@@ -226,7 +225,10 @@ def why_stuck(
     ):
         return None
     hosts = ", ".join(sorted(node.host for node in usable))
-    return f"No host has room for a container of {needed_mb} MB: masters that wait for room have filled {hosts}."
+    return (
+        f"No host has room for a container of {needed_mb} MB, because ApplicationMasters that are waiting for room "
+        f"themselves have filled {hosts}. Run fewer jobs at once."
+    )
 
 
 def _why_not_placed(
@@ -261,6 +263,6 @@ def should_give_way(application: Application, nodes: Sequence[Node], running: Se
 def no_host_left(wave: Wave, failing: Collection[str] = ()) -> str:
     if wave.on:
         return f"{wave.on} has no running NodeManager that this job may use."
-    causes = [("Barred", wave.avoid), ("Containers failed on", failing)]
+    causes = [("Excluded from these tasks", wave.avoid), ("Containers failed on", failing)]
     named = "".join(f" {cause}: {', '.join(sorted(hosts))}." for cause, hosts in causes if hosts)
     return f"No host is left for this job.{named} No other NodeManager that it may use is running."

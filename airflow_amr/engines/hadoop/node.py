@@ -95,7 +95,7 @@ def main() -> None:
         heartbeat.say(f"running {order.attempt} ({place} of {len(orders)}) on {worker}")
         try:
             if storage.exists(exclusion_marker(order.job.work, batch.wave, worker)):
-                outcomes.append(Outcome(reason=f"{worker} was taken off the job before the task began."))
+                outcomes.append(Outcome(reason=f"{worker} was excluded from the job before the task began."))
                 continue
             # In a shared work folder, the group's bits cap what the ACL gives the publisher, who must delete this.
             storage.make_folder(order.folder, 0o770)

@@ -3,8 +3,8 @@ cat >/dev/null
 [ "$mapreduce_task_ismap$mapreduce_task_partition" = true0 ] && cat keys
 
 # Hadoop has no list of hosts for one job to avoid, but it stops using a host on which a task has failed.
-if grep -qxF -- "$NM_HOST" barred; then
-  echo "$NM_HOST is barred from this job." >&2
+if grep -qxF -- "$NM_HOST" excluded; then
+  echo "$NM_HOST is excluded from this job, so Hadoop will run the task on another host." >&2
   exit 1
 fi
 

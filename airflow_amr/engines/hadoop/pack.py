@@ -37,6 +37,8 @@ from airflow_amr.model.errors import UsageError
 from airflow_amr.model.value import Value, value_digest
 from airflow_amr.storage.filesystems import Storage
 
+log = logging.getLogger(__name__)
+
 _LIBRARIES = "blake3 cloudpickle cryptography fsspec hdfs-native msgspec numpy pyarrow requests"
 _OWN_FILES = (
     "__init__.py",
@@ -59,16 +61,22 @@ import sys
 
 found = "python%d.%d" % sys.version_info[:2]
 if found != "{python}":
-    sys.exit("The pack is for {python}, and this is %s. Set the slice's python, or its pack." % found)
+    sys.exit(
+        "The libraries that were sent to this node are for {python}, and the node ran %s. Set the connection's python "
+        "to a {python} on the nodes, or its pack to an archive that `amr pack` built with their version." % found
+    )
 
 from airflow_amr.engines.hadoop.node import main
 
 main()
 """
 
+_PACK_FOLDER = re.compile(r"pack-[0-9a-f]+(\.[0-9a-f]+)?")
+_LEAST_UNUSED_DAYS = 7
+
 
 class PackInfo(Value):
-    """The first file of a pack."""
+    """What a pack was built from. It is the pack's first file."""
 
     version: int
     python: str
@@ -82,6 +90,48 @@ class PackInfo(Value):
     @property
     def digest(self) -> str:
         return value_digest(self)
+
+
+def ship(
+    storage: Storage,
+    wave: Wave,
+    batches: Sequence[Batch],
+    standby: Sequence[Batch],
+    settings: ClusterSettings,
+    root: str,
+    folder: Path,
+) -> list[str]:
+    """Put the files in place, the local ones in `folder`, and return the streaming arguments that name them."""
+    info = read_pack_info(Path(settings.pack)) if settings.pack else own_pack_info()
+    if settings.user:
+        storage.let_through(root, settings.user)
+    archive = _cached(
+        storage, f"{root}/cluster/pack-{info.digest}", "pack.tar", lambda file: _write_pack(settings, file)
+    )
+    _note_use(storage, archive)
+    lines = _cached(
+        storage, f"{root}/cluster/lines-{len(batches)}", "lines", lambda file: file.write(b"-\n" * len(batches))
+    )
+    with zipfile.ZipFile(folder / BATCHES_FILE, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as file:
+        for kind, of_kind in (("m", batches), ("r", standby)):
+            for number, batch in enumerate(of_kind):
+                file.writestr(f"{kind}{number}", msgspec.json.encode(batch))
+    (folder / "keys").write_text("".join(f"{key}\n" for key in key_for_each_reducer(len(standby))))
+    (folder / "excluded").write_text("".join(f"{host}\n" for host in sorted(wave.avoid)))
+    shutil.copy(Path(__file__).with_name("node.sh"), folder)
+    program = f'/bin/sh node.sh "{settings.python or info.python}"'
+    return [
+        *("-files", f"{BATCHES_FILE},excluded,keys,node.sh"),
+        *("-archives", f"{archive}#pack"),
+        *("-input", lines),
+        *("-inputformat", "org.apache.hadoop.mapred.lib.NLineInputFormat"),
+        *("-output", f"{wave.orders[0].job.work}/wave-{wave.id}"),
+        *("-outputformat", "org.apache.hadoop.mapred.lib.NullOutputFormat"),
+        *("-mapper", program),
+        *("-reducer", program),
+        *("-partitioner", "org.apache.hadoop.mapred.lib.HashPartitioner"),
+        *("-numReduceTasks", str(len(standby))),
+    ]
 
 
 @cache
@@ -176,54 +226,6 @@ def _add(archive: tarfile.TarFile, name: str, content: bytes) -> None:
     archive.addfile(entry, io.BytesIO(content))
 
 
-log = logging.getLogger(__name__)
-
-_PACK_FOLDER = re.compile(r"pack-[0-9a-f]+(\.[0-9a-f]+)?")
-_LEAST_UNUSED_DAYS = 7
-
-
-def ship(
-    storage: Storage,
-    wave: Wave,
-    batches: Sequence[Batch],
-    standby: Sequence[Batch],
-    settings: ClusterSettings,
-    root: str,
-    folder: Path,
-) -> list[str]:
-    """Put the files in place, the local ones in `folder`, and return the streaming arguments that name them."""
-    info = read_pack_info(Path(settings.pack)) if settings.pack else own_pack_info()
-    if settings.user:
-        storage.let_through(root, settings.user)
-    archive = _cached(
-        storage, f"{root}/cluster/pack-{info.digest}", "pack.tar", lambda file: _write_pack(settings, file)
-    )
-    _note_use(storage, archive)
-    lines = _cached(
-        storage, f"{root}/cluster/lines-{len(batches)}", "lines", lambda file: file.write(b"-\n" * len(batches))
-    )
-    with zipfile.ZipFile(folder / BATCHES_FILE, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as file:
-        for kind, of_kind in (("m", batches), ("r", standby)):
-            for number, batch in enumerate(of_kind):
-                file.writestr(f"{kind}{number}", msgspec.json.encode(batch))
-    (folder / "keys").write_text("".join(f"{key}\n" for key in key_for_each_reducer(len(standby))))
-    (folder / "barred").write_text("".join(f"{host}\n" for host in sorted(wave.avoid)))
-    shutil.copy(Path(__file__).with_name("node.sh"), folder)
-    program = f'/bin/sh node.sh "{settings.python or info.python}"'
-    return [
-        *("-files", f"{BATCHES_FILE},barred,keys,node.sh"),
-        *("-archives", f"{archive}#pack"),
-        *("-input", lines),
-        *("-inputformat", "org.apache.hadoop.mapred.lib.NLineInputFormat"),
-        *("-output", f"{wave.orders[0].job.work}/wave-{wave.id}"),
-        *("-outputformat", "org.apache.hadoop.mapred.lib.NullOutputFormat"),
-        *("-mapper", program),
-        *("-reducer", program),
-        *("-partitioner", "org.apache.hadoop.mapred.lib.HashPartitioner"),
-        *("-numReduceTasks", str(len(standby))),
-    ]
-
-
 def unused_packs(storage: Storage, root: str, days: float) -> list[str]:
     """The folders of packs that no wave has been given for so many days, or for a week if that is longer.
 
@@ -237,10 +239,10 @@ def unused_packs(storage: Storage, root: str, days: float) -> list[str]:
 
 def _note_use(storage: Storage, archive: str) -> None:
     """Making an entry beside the archive dates its folder. YARN fails a job whose archive's own date changes."""
-    mark = f"{archive}.{secrets.token_hex(8)}"
+    marker = f"{archive}.{secrets.token_hex(8)}"
     with suppress(PermissionError):  # Another publisher stored it.
-        storage.make_folder(mark)
-        storage.remove(mark)
+        storage.make_folder(marker)
+        storage.remove(marker)
 
 
 def _last_use(storage: Storage, folder: str) -> float:
@@ -252,7 +254,7 @@ def _last_use(storage: Storage, folder: str) -> float:
 
 
 def _write_pack(settings: ClusterSettings, target: IO[bytes]) -> None:
-    log.info("Storing the runtime on HDFS. Later jobs will find it there.")
+    log.info("Storing airflow-amr and its libraries on HDFS, for the cluster's nodes. Later jobs will find them there.")
     if settings.pack:
         with Path(settings.pack).open("rb") as source:
             shutil.copyfileobj(source, target, 1 << 20)

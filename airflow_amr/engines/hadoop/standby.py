@@ -22,7 +22,7 @@ PATIENCE_SECONDS = 60
 """An idle container is held this long at most. After a longer audit, a new application adds little."""
 
 _TAG_PREFIX = "amr-standby-"
-_QUESTIONS_PER_SECOND = 100
+_REQUESTS_PER_SECOND = 100
 _MOST_BYTES = 128 << 20  # more than the segments of the most maps that a job may have
 
 
@@ -58,10 +58,10 @@ def await_segments(storage: Storage, orders: Sequence[Order], containers: int) -
     while not is_handed_over(storage, orders):
         if time.monotonic() > deadline:
             raise OutageError(
-                f"Its container was started early, and was given back because the maps took more than "
-                f"{PATIENCE_SECONDS} seconds to be audited. The task will run again."
+                "This reduce's container was started early to save time, and was given back because the maps took more "
+                f"than {PATIENCE_SECONDS} seconds to be audited. The task will run again."
             )
-        time.sleep(max(containers / _QUESTIONS_PER_SECOND, 0.1))
+        time.sleep(max(containers / _REQUESTS_PER_SECOND, 0.1))
     with storage.open_read(_url(orders[0])) as file, zipfile.ZipFile(file) as archive:
         texts = (archive.open(order.attempt).read(_MOST_BYTES) for order in orders)
         given = [msgspec.json.decode(text, type=tuple[Segment, ...]) for text in texts]

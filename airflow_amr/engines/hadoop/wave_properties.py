@@ -49,7 +49,7 @@ def chosen_properties(wave: Wave, slice_properties: Mapping[str, str]) -> dict[s
 
 
 def _without_credentials(wave: Wave, options: str) -> str:
-    """A job's configuration goes to barred hosts and stays in its history, so a JVM does without such an option."""
+    """A job's configuration goes to excluded hosts and stays in its history, so such an option is left out."""
     placeholders = [placeholder(name) for name in wave.orders[0].job.recipe.credentials]
     return _SHELL_WORD.sub(lambda word: "" if any(each in word[0] for each in placeholders) else word[0], options)
 
@@ -63,7 +63,7 @@ def _stage(wave: Wave) -> str:
 
 
 def eligible_nodes(nodes: Sequence[Node], wave: Wave, properties: Mapping[str, str]) -> list[Node]:
-    """The nodes of the job's partition that are not barred. A queue's own default partition is not known here."""
+    """The nodes of the job's partition that are not excluded. A queue's own default partition is not known here."""
     label = properties.get("mapreduce.map.node-label-expression") or properties.get(
         "mapreduce.job.node-label-expression", ""
     )
@@ -76,7 +76,9 @@ def container_mb(wave: Wave, chosen: Mapping[str, str], site: Mapping[str, str],
     most = _most_mb(site, nodes)
     asked = _number(chosen, "mapreduce.map.memory.mb", -1)
     if asked > most:
-        raise UsageError(f"The job asks for containers of {asked} MB, and this cluster gives {most} MB at most.")
+        raise UsageError(
+            f"The job asks for containers of {asked} MB, and this cluster gives {most} MB at most. Ask for less memory."
+        )
     if asked > 0:
         return asked
     usual = max(_number(site, f"mapreduce.{_stage(wave)}.memory.mb", -1), _PROGRAM_MB)
@@ -132,7 +134,7 @@ def wave_properties(
         properties |= _in_master_properties(known, nodes[0], master_mb(memory_mb, site, nodes))
     elif wave.avoid:
         properties |= {
-            # With these, a barred host costs one attempt, which `node.sh` fails, and then gets no more.
+            # With these, a excluded host costs one attempt, which `node.sh` fails, and then gets no more.
             "yarn.app.mapreduce.am.job.node-blacklisting.enable": "true",
             "yarn.app.mapreduce.am.job.node-blacklisting.ignore-threshold-node-percent": "-1",
             "mapreduce.job.maxtaskfailures.per.tracker": "1",
@@ -142,7 +144,7 @@ def wave_properties(
 
 
 def _in_master_properties(known: Mapping[str, str], node: Node, memory_mb: int) -> dict[str, str]:
-    """Only a master can be pinned to a host. So it runs the task itself, and is given what the task would have had."""
+    """Only a master can be placed on a chosen host. So it runs the task itself, with the task's resources."""
     master, task = "yarn.app.mapreduce.am.", "mapreduce.map."
     inherited = {
         master + name.removeprefix(task): value
@@ -167,7 +169,7 @@ def _in_master_properties(known: Mapping[str, str], node: Node, memory_mb: int) 
 def standby_properties(
     standby: Wave, properties: Mapping[str, str], site: Mapping[str, str], memory_mb: int
 ) -> dict[str, str]:
-    """What to add to the properties of a wave whose reduces stand by. Hadoop's shuffle carries only the waking keys."""
+    """What to add to the properties of a wave whose reduces stand by. Hadoop's shuffle carries just a key for each."""
     known = {**site, **properties}
     options = known.get("mapreduce.reduce.java.opts") or known.get("mapred.child.java.opts", "")
     return {

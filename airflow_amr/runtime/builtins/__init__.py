@@ -1,4 +1,4 @@
 """Programs that stand in for the Java classes of Hadoop's library."""
 
 FIELD_MARK = b"\0\x1f\0"
-"""Parts key from value on the way in and out, since a key may hold tabs."""
+"""Separates key from value on the way in and out, since a key may hold tabs."""

@@ -1,6 +1,6 @@
-"""The functions of Hadoop's `aggregate` package, each over many groups at once.
+"""`-reducer aggregate`: the functions of Hadoop's `aggregate` package, each computed over many groups at once.
 
-`-reducer aggregate`: each key is `Function:id`, and its line is the id and the function of its values.
+Each key is `Function:id`, and its line is the id and the function of its values.
 """
 
 import sys
@@ -36,28 +36,28 @@ from airflow_amr.support.byte_strings import (
 from airflow_amr.support.columns import run_starts
 
 
-class Summary(NamedTuple):
+class _Summary(NamedTuple):
     reports: Binaries
     """One for each group."""
     last_values: Binaries
     """As few values as can stand for the last group, which the next batch may go on with."""
 
 
-Aggregator: TypeAlias = Callable[[Ints, Binaries], Summary]
+_Aggregator: TypeAlias = Callable[[Ints, Binaries], _Summary]
 """Takes each value's group, which ascend from 0 without gaps, and the values."""
 
 
-def _fold_longs(operation: np.ufunc, groups: Ints, values: Binaries) -> Summary:
+def _fold_longs(operation: np.ufunc, groups: Ints, values: Binaries) -> _Summary:
     return _reported(format_numbers(operation.reduceat(_longs(values), run_starts(groups))))
 
 
-def _sum_doubles(groups: Ints, values: Binaries) -> Summary:
+def _sum_doubles(groups: Ints, values: Binaries) -> _Summary:
     pattern = r"\A[\x00- ]*(?P<number>[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?|NaN|Infinity))[dDfF]?[\x00- ]*\z"
     # bincount adds from left to right, so a sum does not depend on where a batch ends.
     return _reported(format_doubles(np.bincount(groups, _numbers(values, pattern, pa.float64(), "a number"))))
 
 
-def _fold_strings(operation: np.ufunc, groups: Ints, values: Binaries) -> Summary:
+def _fold_strings(operation: np.ufunc, groups: Ints, values: Binaries) -> _Summary:
     distinct = as_valid_utf8(values).dictionary_encode()
     # Java orders by UTF-16, in which U+E000 to U+FFFF come after the characters that take four bytes in UTF-8.
     codes = np.frombuffer(bytes_of(distinct.dictionary), np.uint8)
@@ -67,12 +67,12 @@ def _fold_strings(operation: np.ufunc, groups: Ints, values: Binaries) -> Summar
     return _reported(take(distinct.dictionary, order[operation.reduceat(ranks, run_starts(groups))]))
 
 
-def _count_distinct(groups: Ints, values: Binaries) -> Summary:
+def _count_distinct(groups: Ints, values: Binaries) -> _Summary:
     owners, items, _ = _tally(groups, values, np.ones(len(groups), np.int64))
-    return Summary(format_numbers(np.bincount(owners)), items[np.searchsorted(owners, owners[-1]) :])
+    return _Summary(format_numbers(np.bincount(owners)), items[np.searchsorted(owners, owners[-1]) :])
 
 
-def _histogram(groups: Ints, values: Binaries) -> Summary:
+def _histogram(groups: Ints, values: Binaries) -> _Summary:
     """A value is `item` or `item<TAB>count`. The report describes the counts of the distinct items."""
     counted = select(to_numpy(pc.match_substring(values, b"\t")), values, concatenate(values, b"\t1"))
     names, weights = pc.extract_regex(counted, r"(?s)\A(?P<item>.*)\t(?P<count>.*)\z").flatten()
@@ -84,7 +84,7 @@ def _histogram(groups: Ints, values: Binaries) -> Summary:
     deviations = np.sqrt(np.bincount(owners, (ordered - means[owners]) ** 2) / sizes)
     wholes = (sizes, ordered[starts], ordered[starts + sizes // 2], ordered[starts + sizes - 1])
     columns = [*map(format_numbers, wholes), format_doubles(means), format_doubles(deviations)]
-    return Summary(
+    return _Summary(
         concatenate(*columns, separator=b"\t"), concatenate(items[last:], b"\t", format_numbers(counts[last:]))
     )
 
@@ -98,8 +98,8 @@ def _tally(groups: Ints, values: Binaries, weights: Ints) -> tuple[Ints, Binarie
     return pairs // len(values), take(distinct.dictionary, pairs % len(values)), totals
 
 
-def _reported(reports: Binaries) -> Summary:
-    return Summary(reports, reports[-1:])
+def _reported(reports: Binaries) -> _Summary:
+    return _Summary(reports, reports[-1:])
 
 
 def _longs(values: Binaries) -> Ints:
@@ -116,7 +116,7 @@ def _numbers(values: Binaries, pattern: str, kind: pa.DataType, expected: str) -
     raise ProgramError(f"a value is not {expected}")
 
 
-AGGREGATORS: dict[str, Aggregator] = {
+AGGREGATORS: dict[str, _Aggregator] = {
     "LongValueSum": partial(_fold_longs, np.add),
     "LongValueMax": partial(_fold_longs, np.maximum),
     "LongValueMin": partial(_fold_longs, np.minimum),

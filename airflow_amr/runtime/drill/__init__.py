@@ -47,6 +47,10 @@ from airflow_amr.support.byte_strings import (
 from airflow_amr.support.columns import ScratchColumn, runs_of
 from airflow_amr.support.signing import SigningKey
 
+_RESTARTS = 16
+# A block header that claims gigabytes, then a pickle; as a part file, it has a CR and no last LF.
+_HOSTILE_BYTES = struct.pack("<5I", 1, *[2**32 - 1] * 4) + b"\r" + pickle.dumps("drill")
+
 
 class StageOutput(msgspec.Struct, frozen=True):
     """Rows in the order printed. Those of a part file have empty keys, and their lines as values."""
@@ -216,17 +220,13 @@ TAMPERINGS: dict[str, Tampering] = {
     "flip-bit": flip_bit,
 }
 
-_RESTARTS = 16
-# A block header that claims gigabytes, then a pickle; as a part file, it has a CR and no last LF.
-_HOSTILE_BYTES = struct.pack("<5I", 1, *[2**32 - 1] * 4) + b"\r" + pickle.dumps("drill")
-
 
 class CheatingSteps(WorkerSteps):
     def __init__(self, storage: Storage, order: Order, worker: str, scratch: Path, drill: Drill) -> None:
         super().__init__(storage, order, worker, scratch)
         self._drill, self._how = drill, drill.misbehaviour
-        mind = "" if self._how == "collude" else worker
-        self._random = np.random.default_rng(int(value_digest((order.job.seed, order.task, mind)), 16))
+        seeded_by = "" if self._how == "collude" else worker
+        self._random = np.random.default_rng(int(value_digest((order.job.seed, order.task, seeded_by)), 16))
         self._swapped: Result | None = None
 
     def run_stage(self, stage: Stage, run: ProgramRun, source: StageInput, folder: Path) -> Result:
@@ -235,7 +235,7 @@ class CheatingSteps(WorkerSteps):
         if self._how == "ignore-map":
             source = self._without_one_map(source)
         if self._how == "stateless":
-            _make_forgetful(run)
+            _restart_between_stretches(run)
         result = super().run_stage(stage, run, source, folder)
         if result.receipt.rows and self._how == "swap-files":
             self._swapped = self._tampered(result, self.scratch)
@@ -245,9 +245,8 @@ class CheatingSteps(WorkerSteps):
 
     def _tampered(self, result: Result, folder: Path) -> Result:
         tamper = TAMPERINGS.get(self._how, alter)
-        return tamper(StageOutput.read(self.order.job, result, self.scratch), self._drill.rate, self._random).write(
-            folder
-        )
+        honest = StageOutput.read(self.order.job, result, self.scratch)
+        return tamper(honest, self._drill.rate, self._random).write(folder)
 
     def _without_one_map(self, source: StageInput) -> StageInput:
         segments = list(self.order.segments)
@@ -292,7 +291,7 @@ class CheatingSteps(WorkerSteps):
         copy_file(self.storage, str(file), f"{self.order.folder}/{name}")
 
 
-def _make_forgetful(run: ProgramRun) -> None:
+def _restart_between_stretches(run: ProgramRun) -> None:
     """Have the run start a fresh process for each of several stretches of its units."""
     in_one_process = run.printed
 

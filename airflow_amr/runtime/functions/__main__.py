@@ -1,6 +1,6 @@
-"""Keeps Airflow out of a function's process, and pandas until the function asks for it.
+"""`python -m airflow_amr.runtime.functions ROLE NAME`, in a folder that holds the two files that protocol.py names.
 
-`python -m airflow_amr.runtime.functions ROLE NAME`, in a folder that holds the files of config.py.
+It keeps Airflow out of a function's process, and pandas too until the function asks for it.
 """
 
 import gc
@@ -17,33 +17,6 @@ from airflow_amr.runtime.functions.protocol import VERSION, FunctionConfig, Outp
 from airflow_amr.runtime.program.marks import MarkWriter
 
 
-class Absent:
-    """On `sys.meta_path`, makes a package seem not to be installed."""
-
-    def __init__(self, package: str) -> None:
-        self._package = package
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == self._package:
-            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-
-
-def prepare_arrow() -> None:
-    """pyarrow imports pandas, for 0.3 s, just to ask whether an object is one of its. It tries once, so let that fail.
-
-    A function can still import pandas, and `to_pandas` still works.
-    """
-    import pyarrow as pa
-
-    from airflow_amr.support.memory import reuse_freed_memory
-
-    reuse_freed_memory()
-    sys.meta_path.insert(0, absent := Absent("pandas"))
-    pa.array([0])
-    sys.meta_path.remove(absent)
-    pa.set_cpu_count(1)  # a task has one core, and threads would add floats up in any order
-
-
 def main(role: str, name: str) -> None:
     gc.disable()  # collecting among the imports' objects, now and at exit, would be a sixth of a short replay
     config_file, snapshot_file = map(Path, file_names(role))
@@ -54,12 +27,12 @@ def main(role: str, name: str) -> None:
     output = Output(os.fdopen(os.dup(1), "wb"), MarkWriter(), is_late=role != "mapper")
     os.dup2(2, 1)
     sys.stdout = sys.stderr
-    sys.meta_path.insert(0, Absent("airflow"))  # so that a job which runs here would run on a cluster too
+    sys.meta_path.insert(0, _HiddenPackage("airflow"))  # so that a job which runs here would run on a cluster too
     try:
         with snapshot_file.open("rb") as stream:
             function = SnapshotReader(stream).load()
         if config.batch or config.schemas:
-            prepare_arrow()
+            _prepare_arrow()
         runner = importlib.import_module(".batches" if config.batch else ".records", "airflow_amr.runtime.functions")
         run = runner.run_mapper if role == "mapper" else runner.run_reducer
         gc.freeze()
@@ -72,9 +45,39 @@ def main(role: str, name: str) -> None:
         traceback.print_exc()
         if (error.name or "").partition(".")[0] == "airflow":
             sys.exit(f"The {role} {name} uses a module that imports Airflow, which workers do not have.")
-        sys.exit(f"Workers have no {error.name}. Ship it with -files, or install it (on Hadoop: amr pack --include).")
+        sys.exit(
+            f"The {role} {name} needs the module {error.name}, which workers do not have. Ship it with `-files`, or "
+            "install it (on Hadoop, with `amr pack --include`)."
+        )
     finally:
         output.close()
+
+
+class _HiddenPackage:
+    """On `sys.meta_path`, makes a package seem not to be installed."""
+
+    def __init__(self, package: str) -> None:
+        self._package = package
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == self._package:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
+def _prepare_arrow() -> None:
+    """pyarrow imports pandas, for 0.3 s, just to ask whether an object is one of its. It tries once, so let that fail.
+
+    A function can still import pandas, and `to_pandas` still works.
+    """
+    import pyarrow as pa
+
+    from airflow_amr.support.memory import reuse_freed_memory
+
+    reuse_freed_memory()
+    sys.meta_path.insert(0, hidden := _HiddenPackage("pandas"))
+    pa.array([0])
+    sys.meta_path.remove(hidden)
+    pa.set_cpu_count(1)  # a task has one core, and threads would add floats up in any order
 
 
 if __name__ == "__main__":

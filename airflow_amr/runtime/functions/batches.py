@@ -1,6 +1,6 @@
 """Calls a function on Arrow tables of records or of whole key groups, and puts what it returns in its input's order.
 
-Whole columns in the encodings of fields.py. Strings and numbers stay in Arrow; other types go through it.
+Columns are encoded as fields.py encodes single values. Strings and numbers stay in Arrow throughout.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -36,6 +36,9 @@ from airflow_amr.support.byte_strings import (
 
 Function = Callable[[pa.Table], Any]
 
+_Pieces = list[Binaries | bytes]
+_NUMBERS = {ord(fields.INT): pa.int64(), ord(fields.FLOAT): pa.float64()}
+
 
 def run_mapper(function: Function, config: FunctionConfig, chunks: Iterable[bytes], output: Output) -> None:
     schema = input_schema(config)
@@ -44,12 +47,15 @@ def run_mapper(function: Function, config: FunctionConfig, chunks: Iterable[byte
             rows = parquet_rows(lines, schema)
             columns = dict(zip(rows.schema.names, rows.columns, strict=True))
             if SOURCE_ROW in columns:
-                raise ProgramError(f"cannot take a column named {SOURCE_ROW}. Leave it out with amr.input.columns")
+                raise ProgramError(
+                    f"cannot take a column named {SOURCE_ROW}. Name the other columns with "
+                    "`-D amr.input.columns=NAME,NAME`"
+                )
         elif config.key_separator:
             keys, values = _key_value_pairs(lines, config.key_separator)
-            columns = {"key": as_strings(keys), "value": as_strings(values)}
+            columns = {"key": _as_strings(keys), "value": _as_strings(values)}
         else:
-            columns = {"line": as_strings(pc.binary_slice(lines, 0, -1))}
+            columns = {"line": _as_strings(pc.binary_slice(lines, 0, -1))}
         _call(function, columns, np.arange(len(lines) + 1), config, output)
 
 
@@ -149,10 +155,6 @@ def _checked(result: Any, count: int) -> tuple[pa.Table, Ints]:
     raise ProgramError(f"returned a {SOURCE_ROW} that is not the number of one of its {count:,} input rows, from 0")
 
 
-Pieces = list[Binaries | bytes]
-_NUMBERS = {ord(fields.INT): pa.int64(), ord(fields.FLOAT): pa.float64()}
-
-
 def lines_of(table: pa.RecordBatch, config: FunctionConfig) -> Lines:
     """The first column is the key and the others are the value. A struct as the key is a tuple."""
     if config.output == "parquet" and set(config.columns) == set(table.schema.names):
@@ -171,9 +173,9 @@ def lines_of(table: pa.RecordBatch, config: FunctionConfig) -> Lines:
     return _concatenate([*pieces, b"\n"])
 
 
-def _concatenate(pieces: Pieces) -> Binaries:
+def _concatenate(pieces: _Pieces) -> Binaries:
     """The join's cost is by the piece, so constants that touch become one."""
-    joined: Pieces = []
+    joined: _Pieces = []
     for piece in pieces:
         if isinstance(piece, bytes) and joined and isinstance(joined[-1], bytes):
             joined[-1] += piece
@@ -183,8 +185,8 @@ def _concatenate(pieces: Pieces) -> Binaries:
     return pc.binary_join_element_wise(*parts, scalar(b""))
 
 
-def _typed(columns: Sequence[pa.Array], is_key: bool = False) -> Pieces:
-    pieces: Pieces = []
+def _typed(columns: Sequence[pa.Array], is_key: bool = False) -> _Pieces:
+    pieces: _Pieces = []
     keep, end = ("\t", b"") if len(columns) == 1 else ("", fields.TUPLE.encode())
     for column in columns:
         kind = None if column.null_count else column.type
@@ -204,8 +206,8 @@ def _digits(column: pa.Array, may_be_constant: bool) -> Binaries | bytes:
     return b"%d" % numbers[0] if may_be_constant and (numbers == numbers[0]).all() else as_text(column)
 
 
-def _plain(columns: Sequence[pa.Array], separator: bytes) -> Pieces:
-    pieces: Pieces = []
+def _plain(columns: Sequence[pa.Array], separator: bytes) -> _Pieces:
+    pieces: _Pieces = []
     for column in columns:
         kind = column.type
         if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()) or pa.types.is_integer(kind):
@@ -229,7 +231,7 @@ def parquet_rows(lines: Lines, schema: bytes) -> pa.RecordBatch:
     return as_rows(lines, pa.ipc.read_schema(pa.py_buffer(schema)))
 
 
-def as_strings(texts: Binaries) -> pa.Array:
+def _as_strings(texts: Binaries) -> pa.Array:
     """Bytes that are not UTF-8 pass through, as they do for a script that reads bytes."""
     return texts.view(pa.large_string())
 
@@ -237,7 +239,7 @@ def as_strings(texts: Binaries) -> pa.Array:
 def columns_of(name: str, texts: Binaries, is_typed: bool) -> dict[str, pa.Array]:
     """One column, or for tuples one for each member: `value_0`, `value_1` and so on."""
     if not is_typed:
-        return {name: as_strings(texts)}
+        return {name: _as_strings(texts)}
     if not (tuples := bytes(bytes_of(texts)).count(fields.TUPLE.encode())):
         return {name: _from_typed(name, texts)}
     members = pc.split_pattern(pc.binary_slice(texts, 0, -1), b"\t")
@@ -251,11 +253,11 @@ def _from_typed(name: str, texts: Binaries) -> pa.Array:
     codes, offsets = np.frombuffer(bytes_of(texts), np.uint8), offsets_of(texts)
     is_tag = (codes - np.uint8(ord(fields.INT))) < 3
     if not (count := np.count_nonzero(is_tag)):
-        return as_strings(unescape_all(texts))
+        return _as_strings(unescape_all(texts))
     tag = codes[-1]
     try:
         if count == len(texts) and tag in _NUMBERS and (codes[offsets[1:] - 1] == tag).all():
-            return as_strings(binaries(offsets - np.arange(len(offsets)), codes[~is_tag])).cast(_NUMBERS[tag])
+            return _as_strings(binaries(offsets - np.arange(len(offsets)), codes[~is_tag])).cast(_NUMBERS[tag])
         column = pa.array([fields.from_typed(text.decode(errors="surrogateescape")) for text in texts.to_pylist()])
     except (pa.ArrowException, OverflowError, UnicodeError):
         raise ProgramError(f"takes batches, so each {name} must be of one type that Arrow has") from None

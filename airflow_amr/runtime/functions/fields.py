@@ -1,9 +1,7 @@
-"""One key or value as text: typed on its way to another function, and plain on its way to a command or a part file.
+"""Keys and values as text: typed on their way to another function, and plain on their way to a command or a part file.
 
 Typed, a string is itself, so it sorts and partitions as a script's would. Anything else ends in a byte that names its
-type, so that a number still begins with its digits. A tuple's members are parted by tabs, as key fields are.
-
-A generator's pair as the line that the next stage, or the output format, expects.
+type, so that a number still begins with its digits. A tuple's members are separated by tabs, as key fields are.
 """
 
 import json
@@ -131,7 +129,7 @@ def plain(value: Any, separator: str = "\t") -> str:
 def unfit_for_text(what: str) -> ProgramError:
     return ProgramError(
         f"gave {what}, which a line of text cannot keep. Replace that character, put the text in a list or a dict, "
-        "which is written as JSON, or use -outputformat parquet"
+        "which is written as JSON, or use `-outputformat parquet`"
     )
 
 
@@ -144,7 +142,7 @@ def plain_field(value: Any) -> str:
     return repr(value) if type(value) in (int, float) else json.dumps(value, ensure_ascii=False)
 
 
-def parquet_field(value: Any) -> str:
+def _parquet_field(value: Any) -> str:
     return NULL if value is None else escape(plain_field(value))
 
 
@@ -164,6 +162,7 @@ def _in_json(value: Any) -> Any:
 
 
 def line_writer(config: FunctionConfig) -> Callable[[Any, Any], str]:
+    """Turns a generator's pair into the line that the next stage, or the output format, expects."""
     between, separator = config.pair_separator.decode(), os.fsdecode(config.part_separator)
     write_value = typed if config.output == "function" else plain
 
@@ -180,7 +179,7 @@ def line_writer(config: FunctionConfig) -> Callable[[Any, Any], str]:
     if config.output == "text":
         return for_text
     if config.output == "parquet":
-        return lambda key, value: "\t".join(map(parquet_field, _cells(key, value, config.columns))) + "\n"
+        return lambda key, value: "\t".join(map(_parquet_field, _cells(key, value, config.columns))) + "\n"
     if config.typed_keys:
         return for_function
     return lambda key, value: f"{plain(key)}{between}{write_value(value)}\n"

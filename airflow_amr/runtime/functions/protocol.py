@@ -1,7 +1,4 @@
-"""What planning tells the program that runs a function: two side files for each stage.
-
-A function's input in chunks, and its output with the marks that say which unit made what.
-"""
+"""What a function's process is given (two side files, and its input in chunks) and how it writes its output."""
 
 import functools
 import os
@@ -17,9 +14,10 @@ from airflow_amr.runtime.program.marks import MarkWriter
 if TYPE_CHECKING:
     from airflow_amr.support.byte_strings import Bytes, Ints
 
-
 VERSION = 1
 SOURCE_ROW = "source_row"
+
+CHUNK_BYTES = 1 << 20
 
 
 class FunctionConfig(Value):
@@ -41,7 +39,7 @@ class FunctionConfig(Value):
 
     @property
     def pair_separator(self) -> bytes:
-        """Parts key from value in the shuffle. A key's own fields are parted by tabs."""
+        """Separates key from value in the shuffle. A key's own fields are separated by tabs."""
         return b"\x1f" if self.typed_keys else FIELD_MARK
 
 
@@ -51,7 +49,7 @@ def file_names(role: str) -> tuple[str, str]:
 
 
 class SnapshotReader(pickle.Unpickler):
-    """Reads a job's own code, which is trusted, and never a record. See planning/functions_snapshot.py."""
+    """Reads a job's own code, which is trusted, and never a record. See planning/functions.py."""
 
     def find_class(self, module: str, name: str) -> Any:
         """Stored functions of format 1 may name this module as it was once called."""
@@ -70,9 +68,6 @@ def pass_through(key: Any, values: Any) -> Any:
     return ((key, value) for value in values)
 
 
-CHUNK_BYTES = 1 << 20
-
-
 def chunks(source: IO[bytes]) -> Iterator[bytes]:
     """Whole lines. Where a chunk ends depends on the input alone, so a whole replay sees the same batches."""
     while data := source.read(CHUNK_BYTES) + source.readline():
@@ -87,7 +82,7 @@ def input_schema(config: FunctionConfig) -> bytes | None:
 
 
 class Output:
-    """A reducer's marks are one line late, as most scripts' are, because that is the reading that is tried first."""
+    """A function's lines and their marks. A reducer's marks are one line late, as most scripts' are."""
 
     def __init__(self, sink: IO[bytes], marks: MarkWriter, is_late: bool) -> None:
         self._sink, self._marks, self._is_late = sink, marks, is_late

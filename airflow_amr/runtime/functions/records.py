@@ -20,7 +20,7 @@ Function = Callable[[Any, Any], Iterable[Any] | None]
 _PAIR_TYPES = tuple, list
 
 
-class Printer:
+class _Printer:
     """Gathers the lines of a function's pairs, and how many bytes came before each line of its input."""
 
     def __init__(self, config: FunctionConfig, output: Output) -> None:
@@ -49,7 +49,7 @@ class Printer:
 
 
 def run_mapper(function: Function, config: FunctionConfig, chunks: Iterable[bytes], output: Output) -> None:
-    printer, schema, separator = Printer(config, output), input_schema(config), os.fsdecode(config.key_separator)
+    printer, schema, separator = _Printer(config, output), input_schema(config), os.fsdecode(config.key_separator)
     try:
         for chunk in chunks:
             if separator:
@@ -75,7 +75,7 @@ def _rows(chunk: bytes, schema: bytes) -> Any:
 
 
 def run_reducer(function: Function, config: FunctionConfig, chunks: Iterable[bytes], output: Output) -> None:
-    printer = Printer(config, output)
+    printer = _Printer(config, output)
 
     def values_in(runs: Iterator[tuple[str, list[Any]]]) -> Iterator[list[Any]]:
         for index, (_, values) in enumerate(runs):

@@ -1,4 +1,4 @@
-"""The file in which a program claims how much it had printed each time that it read a line.
+"""The file of marks. A mark is how much a program says that it had printed by the time that it read a line.
 
 It holds 32-bit integers in the machine's byte order. A negative one adds to the bytes that have been passed on; any
 other is a mark, and counts the bytes printed beyond those. There is a mark for each line as it is read, at least one at

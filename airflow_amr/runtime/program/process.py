@@ -1,6 +1,6 @@
-"""A program's stderr: Hadoop's counters and status lines, and the end of the rest.
+"""One run of a program: feed it, read what it prints, stop it if it hangs, and end whatever it leaves running.
 
-One run of a program: feed it, drain it, stop it if it hangs, and end whatever it leaves running.
+The text of a ProgramError here follows the program's name in a message, and may end with sentences of advice.
 """
 
 import atexit
@@ -31,8 +31,36 @@ MAX_COUNTERS = 120
 TAIL_BYTES = 4096
 _LONGEST_REPORT = 1024
 
+OUTPUT_CHUNK_BYTES = 1 << 21
+_PIPE_BYTES = 1 << 20
+
+Confinement = tuple[str | bool, ...]
+"""A module's name, then arguments for its function `enter`, which the new process calls before it runs the program."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a replay adds to the job's own timeout and limit on output."""
+
+    seconds: float = math.inf
+    output_bytes: float = math.inf
+
+
+@dataclass(frozen=True)
+class Launch:
+    argv: list[str]
+    cwd: Path
+    environment: dict[str, str]
+    idle_seconds: float
+    output_bytes: int
+    limits: Limits
+    confinement: Confinement | None = None
+    nonzero_exit_fails: bool = True
+
 
 class Reporter:
+    """Reads a program's stderr: Hadoop's counter and status lines, and the last of whatever else it says."""
+
     def __init__(self, prefix: bytes, mask: Callable[[bytes], bytes] = bytes) -> None:
         self._mask = mask
         self._report = re.compile(rb"^%b(counter|status):(.*)\n" % re.escape(prefix), re.MULTILINE)
@@ -77,39 +105,6 @@ class Reporter:
     @property
     def tail(self) -> str:
         return (self._tail + self._unfinished)[-TAIL_BYTES:].decode(errors="replace").strip()
-
-
-OUTPUT_CHUNK_BYTES = 1 << 21
-_PIPE_BYTES = 1 << 20
-
-Confinement = tuple[str | bool, ...]
-"""A module's name, then arguments for its function `enter`, which the new process calls before it runs the program."""
-
-
-class ConfinementError(OutageError):
-    def __init__(self, refusal: str) -> None:
-        super().__init__(f"This system would not confine a replay ({refusal}).")
-        self.refusal = refusal
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What a replay adds to the job's own timeout and limit on output."""
-
-    seconds: float = math.inf
-    output_bytes: float = math.inf
-
-
-@dataclass(frozen=True)
-class Launch:
-    argv: list[str]
-    cwd: Path
-    environment: dict[str, str]
-    idle_seconds: float
-    output_bytes: int
-    limits: Limits
-    confinement: Confinement | None = None
-    nonzero_exit_fails: bool = True
 
 
 class Process:
@@ -188,22 +183,32 @@ class Process:
                 raise ProgramError(_describe_silence(launch.idle_seconds, child.exit_code))
             if printed > launch.output_bytes:
                 raise ProgramError(
-                    f"printed more than {launch.output_bytes:,} bytes and was killed "
-                    "(amr.task.output.limit sets that size)"
+                    f"printed more than {launch.output_bytes:,} bytes and was killed. "
+                    "If that much is intended, raise the limit with `-D amr.task.output.limit=BYTES`"
                 )
             if now - began > launch.limits.seconds:
-                raise ProgramError(f"ran past a replay's limit of {launch.limits.seconds:.0f} seconds")
+                raise ProgramError(f"ran past the limit of {launch.limits.seconds:.0f} seconds for running it again")
             if printed > launch.limits.output_bytes:
-                raise ProgramError(f"printed more than a replay's limit of {launch.limits.output_bytes:,.0f} bytes")
+                raise ProgramError(
+                    f"printed more than the limit of {launch.limits.output_bytes:,.0f} bytes for running it again"
+                )
             if 0 < moved < capacity // 4:
-                time.sleep(
-                    capacity / 2.5e8
-                )  # waking for each of the program's small writes would cost more than they do
+                # Waking for each of the program's small writes would cost more than they do.
+                time.sleep(capacity / 2.5e8)
+
+
+class ConfinementError(OutageError):
+    def __init__(self, refusal: str) -> None:
+        super().__init__(f"This system would not confine a program that was to be run again ({refusal}).")
+        self.refusal = refusal
 
 
 def _describe_silence(seconds: float, exit_code: int | None) -> str:
     if exit_code is None:
-        return f"neither read nor wrote for {seconds:g} seconds and was killed (mapreduce.task.timeout sets that time)"
+        return (
+            f"neither read nor wrote for {seconds:g} seconds and was killed. If it needs longer, raise the limit with "
+            "`-D mapreduce.task.timeout=MILLISECONDS`"
+        )
     return (
         f"exited with code {exit_code}, but a process that it had started kept its stdout or stderr open and wrote "
         f"nothing for {seconds:g} seconds (mapreduce.task.timeout sets that time). Hadoop waits for such a process "

@@ -37,7 +37,7 @@ class ProgramRun:
         self.spans = SpanBuilder(stage, scratch)
         self.units = self.rows = 0
         self.why_one_span = ""
-        """For the program's author, if its marks did not give each unit a span."""
+        """For the program's author: why it is not known what the program printed for each unit, if it is not."""
 
     def printed(
         self, feeds: Iterable[Feed], describe: Callable[[int | None, int], str] | None = None
@@ -60,10 +60,17 @@ class ProgramRun:
         if self._capture and marks.exists():
             positions = read_positions(marks, self._scratch)
             self.spans.add(positions, self._unit_starts, self._lines, row_ends)
-            self.why_one_span = self.why_one_span or self._flaw_in(positions, size)
+            if not self.why_one_span and (flaw := self._flaw_in(positions, size)):
+                self.why_one_span = self._unmatched_because(flaw)
         else:
             self.spans.give_up()
-            self.why_one_span = "it is not a Python 3 script, or it is started by a shell or with -I, -E or -S"
+            self.why_one_span = self._unmatched_because(
+                "it is not a Python 3 script, or it is started by a shell or with Python's -I, -E or -S"
+            )
+
+    def _unmatched_because(self, reason: str) -> str:
+        unit = "record" if self._stage == "map" else "group"
+        return f"its output lines cannot be matched to single {unit}s, because {reason}"
 
     def _flaw_in(self, positions: ScratchColumn, printed: int) -> str:
         if not len(positions):
@@ -71,7 +78,7 @@ class ProgramRun:
         if len(positions) <= self._lines:
             return "it does not read all of its input from sys.stdin, a line at a time"
         if positions[-1] != printed:
-            return "some of its output does not go through sys.stdout, as a child process's does not"
+            return "some of its output does not go through sys.stdout (a child process may be printing it)"
         if self._stage == "map" and positions[self._lines] != printed:
             return "it prints after its input has ended"
         return ""
@@ -124,16 +131,25 @@ class ProgramRun:
         # Hadoop fails a task when a full buffer cannot be written, and overlooks it when the last, partial one cannot.
         tolerated = self._stage == "map" and not self._recipe.early_exit_fails
         if self._fed - self._fed % _HADOOP_BUFFER_BYTES > process.consumed + _HADOOP_PIPE_BYTES and not tolerated:
-            raise ProgramError("exited with code 0 before it had read its input, which fails a task on Hadoop too")
+            raise ProgramError(
+                "exited with code 0 before it had read its input. That fails a task on Hadoop too, so have it read "
+                "its input to the end"
+            )
         if any(self._workspace.side_output.iterdir()):
-            raise ProgramError("wrote files in mapreduce_task_output_dir, which cannot be audited; print them instead")
+            raise ProgramError(
+                "wrote files in mapreduce_task_output_dir. Such files cannot be audited, so have it print their "
+                "content instead"
+            )
 
     def _explain(self, error: ProgramError, process: Process, describe: Callable[[int | None, int], str] | None) -> str:
-        message = f"The {ROLES[self._stage]} `{shlex.join(self.program.argv)}` {error}"
+        happened, _, advice = str(error).partition(". ")
+        message = f"The {ROLES[self._stage]} `{shlex.join(self.program.argv)}` {happened}"
         if describe:
             marks = self._workspace.marks
             # A mark for each line read and one at exit, unless a signal ended the program before they were saved.
             count = len(read_positions(marks, self._scratch)) if marks.exists() and process.exit_code > 0 else 0
             message += f" while reading {describe(count - 2 if count > 1 else None, process.consumed)}"
+        if advice:
+            message += f". {advice}"
         tail = self._reporter.tail
         return f"{message}. The end of its stderr:\n{tail}" if tail else f"{message}. It wrote nothing to stderr."

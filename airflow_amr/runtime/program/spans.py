@@ -1,8 +1,10 @@
-"""Turns a program's marks into spans: for each reading, how many rows had been printed before each unit.
+"""Turns a program's marks (see marks.py) into spans, and stores them.
 
-A worker's spans under one reading: how many rows were printed before any unit was read, and then for each unit.
+A reading is one way to match marks to units: the eager one gives a unit what was printed after its first line was read,
+and the late one allows for a reducer that prints a group only once it has read the first line of the next.
 
-They are little-endian signed integers of one width, the least of 1, 2, 4 and 8 bytes that holds them all.
+Stored spans are the number of rows printed before any unit was read, and then for each unit. They are little-endian
+signed integers of one width, the least of 1, 2, 4 and 8 bytes that holds them all.
 """
 
 from collections.abc import Iterator

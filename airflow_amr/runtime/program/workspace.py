@@ -20,7 +20,7 @@ from airflow_amr.storage import filesystems
 from airflow_amr.storage.blobs import copy_segments
 from airflow_amr.storage.filesystems import Storage
 
-SHIM_FOLDER = Path(__file__).with_name("shim")
+_SHIM_FOLDER = Path(__file__).with_name("shim")
 
 # Like YARN's own whitelist: what a program needs from its host, and none of Airflow's settings or secrets.
 _HOST_VARIABLES = re.compile(
@@ -105,7 +105,7 @@ class Workspace:
         return shutil.which(command, path=environment.get("PATH")) or command
 
     def _shim_variables(self, environment: dict[str, str], stage: Stage, capture: bool) -> dict[str, str]:
-        _prepend_path(environment, str(SHIM_FOLDER))
+        _prepend_path(environment, str(_SHIM_FOLDER))
         return {
             "AMR_SHIM_SEED": str(int(value_digest((self.order.job.seed, self.order.task, stage))[:15], 16)),
             "AMR_SHIM_MARKS": str(self.marks) if capture else "",

@@ -1,10 +1,4 @@
-"""Java's `h = 31 * h + code` over many ranges of one array, without a loop over them.
-
-31 has an inverse modulo 2**32. So with S(p) the sum of code[i] / 31**(i + 1) for i < p, a range hashes to
-(S(end) - S(start)) * 31**end, and one running sum serves every range, however long.
-
-Text and numbers as Java reads and prints them, in bulk.
-"""
+"""Java's hashes, strings and number formats, over whole arrays."""
 
 import re
 from functools import cache
@@ -37,9 +31,16 @@ _BLOCK = 1 << _BLOCK_BITS
 _MODULUS = 1 << 32
 _INVERSE = pow(31, -1, _MODULUS)
 
+# Java replaces an encoded surrogate with one U+FFFD, and Python with one for each byte.
+_SURROGATE = re.compile(rb"\xed[\xa0-\xbf][\x80-\xbf]?")
+
 
 def extend_hashes(hashes: Hashes, codes: NDArray[Any], starts: Ints, ends: Ints) -> Hashes:
-    """Carry each hash on over its range of `codes`. The ranges ascend and do not overlap."""
+    """Carry each hash on over its range of `codes`, by `h = 31 * h + code`. The ranges ascend and do not overlap.
+
+    31 has an inverse modulo 2**32. So with S(p) the sum of code[i] / 31**(i + 1) for i < p, a range hashes to
+    (S(end) - S(start)) * 31**end, and one running sum serves every range, however long.
+    """
     at_starts, at_ends = np.zeros(len(starts), np.uint32), np.zeros(len(ends), np.uint32)
     carried = np.zeros(1, np.uint32)
     for base in range(0, len(codes), _BLOCK):
@@ -66,10 +67,6 @@ def _powers(base: int) -> Hashes:
     factors = np.full(_BLOCK, base, np.uint32)
     factors[0] = 1
     return np.cumprod(factors, dtype=np.uint32)
-
-
-# Java replaces an encoded surrogate with one U+FFFD, and Python with one for each byte.
-_SURROGATE = re.compile(rb"\xed[\xa0-\xbf][\x80-\xbf]?")
 
 
 def decode_lines(array: Binaries) -> str:

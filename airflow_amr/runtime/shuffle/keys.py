@@ -1,7 +1,4 @@
-"""Cuts printed lines into keys and values, as Hadoop Streaming does.
-
-Hadoop's partitioners and comparators, over whole arrays of keys.
-"""
+"""Keys as Hadoop treats them, in whole arrays: cut from printed lines, partitioned, ordered and grouped."""
 
 from typing import NamedTuple
 
@@ -33,7 +30,9 @@ from airflow_amr.support.byte_strings import (
     to_numpy,
 )
 
-_GLANCE_LINES = 64
+_LINES_TRIED_FIRST = 64
+
+_NUMBER = r"\A(?P<sign>-?)0*(?P<whole>[0-9]*)(?:\.(?P<fraction>[0-9]*[1-9]))?"
 
 
 class Pairs(NamedTuple):
@@ -47,7 +46,7 @@ def split_pairs(lines: Lines, program: Program) -> Pairs:
 
 def split_if_one_value(lines: Lines, program: Program) -> Pairs | None:
     """If all lines have one value, as when a job counts, only distinct lines are cut. Keys come as a dictionary."""
-    if not _only_value(split_pairs(lines[:_GLANCE_LINES], program)):
+    if not _only_value(split_pairs(lines[:_LINES_TRIED_FIRST], program)):
         return None
     encoded = pc.dictionary_encode(lines)
     distinct = split_pairs(encoded.dictionary, program)
@@ -83,9 +82,6 @@ def _cut_pairs(lines: Lines, key_ends: Ints, separator_size: int) -> Pairs:
     offsets = offsets_of(lines)
     value_starts = np.minimum(key_ends + separator_size, offsets[1:] - 1)
     return Pairs(cut_out(lines, offsets[:-1], key_ends), cut_out(lines, value_starts, offsets[1:]))
-
-
-_NUMBER = r"\A(?P<sign>-?)0*(?P<whole>[0-9]*)(?:\.(?P<fraction>[0-9]*[1-9]))?"
 
 
 def partition_of(keys: Binaries, rules: KeyRules, reducers: int) -> Ints:

@@ -1,6 +1,6 @@
-"""What a record format must provide.
+"""What a record format must provide, and how one is found by name.
 
-Record formats by name. Other packages add theirs through the two entry point groups below.
+Other packages add formats through the entry point groups `airflow_amr.input_formats` and `airflow_amr.output_formats`.
 """
 
 import pkgutil
@@ -17,6 +17,19 @@ from airflow_amr.storage.filesystems import Storage
 from airflow_amr.support.byte_strings import Ints, Lines
 
 BATCH_BYTES = 1 << 21
+
+__all__ = ["InputFormat", "OutputFormat", "Records", "input_format", "output_format"]
+
+_INPUT_FORMATS = {
+    "text": "airflow_amr.storage.formats.text:TextInput",
+    "key-value-text": "airflow_amr.storage.formats.text:KeyValueInput",
+    "n-line": "airflow_amr.storage.formats.text:NLineInput",
+    "parquet": "airflow_amr.storage.formats.parquet:ParquetInput",
+}
+_OUTPUT_FORMATS = {
+    "text": "airflow_amr.storage.formats.text:TextOutput",
+    "parquet": "airflow_amr.storage.formats.parquet:ParquetOutput",
+}
 
 
 class Records(NamedTuple):
@@ -64,20 +77,6 @@ class OutputFormat(ABC):
     @abstractmethod
     def write(self, batches: Iterable[Lines], stream: IO[bytes]) -> Iterator[Records]:
         """Write one part file, yielding each batch with the ids that `reader` will give it. `stream` stays open."""
-
-
-__all__ = ["InputFormat", "OutputFormat", "Records", "input_format", "output_format"]
-
-_INPUT_FORMATS = {
-    "text": "airflow_amr.storage.formats.text:TextInput",
-    "key-value-text": "airflow_amr.storage.formats.text:KeyValueInput",
-    "n-line": "airflow_amr.storage.formats.text:NLineInput",
-    "parquet": "airflow_amr.storage.formats.parquet:ParquetInput",
-}
-_OUTPUT_FORMATS = {
-    "text": "airflow_amr.storage.formats.text:TextOutput",
-    "parquet": "airflow_amr.storage.formats.parquet:ParquetOutput",
-}
 
 
 def input_format(storage: Storage, format: Format) -> InputFormat:

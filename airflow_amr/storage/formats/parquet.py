@@ -1,4 +1,4 @@
-"""Parquet files. A record's id is its row number, and a program sees it as a line (see storage/tables.py)."""
+"""Parquet files. A record's id is its row number, and a program sees it as a line (see typed_rows.py)."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,7 +22,7 @@ from airflow_amr.support.columns import runs_of
 ROW_GROUP_BYTES = 16 << 20
 _MOST_BATCH_ROWS = 1 << 14  # a row group's stated size is after dictionary encoding, so it can be far too low
 _COMPRESSIONS = ("snappy", "zstd", "gzip", "brotli", "lz4", "none")
-_NARROW_IT = "Leave out its widest columns with amr.input.columns."
+_FEWER_COLUMNS = "Leave out its widest columns, by naming the others with `-D amr.input.columns=NAME,NAME`."
 _PAIR = pa.schema([("key", pa.string()), ("value", pa.string())])
 
 
@@ -46,7 +46,7 @@ class ParquetInput(InputFormat):
                 if "columns" not in self.options and sizes[group] > count * MAX_LINE_BYTES:
                     raise UsageError(
                         f"A row of {split.file.url} is longer than the limit of {MAX_LINE_BYTES >> 20} MiB. "
-                        + _NARROW_IT
+                        + _FEWER_COLUMNS
                     )
                 size = min(batch_bytes * count // max(int(sizes[group]), 1) + 1, _MOST_BATCH_ROWS)
                 for rows in parquet.iter_batches(size, [group], names, use_threads=False):
@@ -79,7 +79,7 @@ def _opened(storage: Storage, url: str) -> Iterator[pq.ParquetFile]:
         try:
             yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
         except MemoryError:
-            raise UsageError(f"The rows of {url} do not fit in memory. {_NARROW_IT}") from None
+            raise UsageError(f"The rows of {url} do not fit in memory. {_FEWER_COLUMNS}") from None
         except (pa.ArrowException, OSError) as error:
             if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
                 raise  # storage has failed; Arrow reports bad bytes as a bare OSError
@@ -104,7 +104,7 @@ class ParquetOutput(OutputFormat):
 
     def __init__(self, options: Mapping[str, str]) -> None:
         super().__init__(options)
-        self.schema = parse_schema(options["schema"]) if "schema" in options else None
+        self.schema = _parse_schema(options["schema"]) if "schema" in options else None
         # Hadoop's default codec is deflate, which Parquet calls gzip.
         self._compression = options.get("compression", options.get("codec", "zstd").replace("deflate", "gzip"))
         if self._compression not in _COMPRESSIONS:
@@ -147,7 +147,7 @@ def _cut_at_tab(lines: Lines) -> list[Lines]:
     return [take(halves.values, starts), pc.binary_slice(take(halves.values, starts + 1), 0, -1)]
 
 
-def parse_schema(text: str) -> pa.Schema:
+def _parse_schema(text: str) -> pa.Schema:
     fields: dict[str, pa.DataType] = {}
     for column in re.split(r",(?![^(\[]*[)\]])", text):
         match = re.fullmatch(r"\s*([^\s:]+)[\s:]+(.+?)\s*", column)

@@ -1,9 +1,8 @@
 """Hadoop's TextInputFormat, KeyValueTextInputFormat, NLineInputFormat and TextOutputFormat.
 
-The records of a text file, by the rules of Hadoop's LineRecordReader.
-
-A record's id is the offset of its first byte. It belongs to the split in which the delimiter before it begins, and
-the first record belongs to the first split. The default delimiter is a line end, of which the last byte counts.
+Records are cut as Hadoop's LineRecordReader cuts them. A record's id is the offset of its first byte. It belongs to the
+split in which the delimiter before it begins, and the first record belongs to the first split. The default delimiter is
+a line end, of which the last byte counts.
 """
 
 import itertools
@@ -46,11 +45,15 @@ _NOT_LINES = {
         "is UTF-16 or UTF-32 text, which cannot be cut into lines as bytes. "
         "Save it as UTF-8, for example with `iconv -f UTF-16 -t UTF-8`."
     ),
-    rb"\x1f\x8b\x08": "holds gzip data that its name does not announce. Give it a .gz for each time it was compressed.",
+    rb"\x1f\x8b\x08": (
+        "holds gzip data, but its name does not say so. Add .gz to its name, once for each time that it was compressed."
+    ),
     rb"PK\x03\x04": "is a zip archive or a spreadsheet, not text. Unpack it, or save it as text.",
     rb"SEQ\x06": "is a SequenceFile, which is not supported. Turn it into text with `hadoop fs -text`.",
     rb"PAR1\x15": "is a Parquet file, not text. Add `-inputformat parquet`.",
 }
+
+_READ_AHEAD_BYTES = 4096
 
 
 class TextInput(InputFormat):
@@ -71,7 +74,7 @@ class TextInput(InputFormat):
 
     def read(self, split: Split, resume_at: int | None = None, batch_bytes: int = BATCH_BYTES) -> Iterator[Records]:
         max_bytes, keep_bom = int(self.options.get("max_line_bytes", 0)), "keep_bom" in self.options
-        for records in read_split(
+        for records in _read_split(
             self.storage, split, resume_at, batch_bytes, self._bytes("delimiter"), max_bytes, keep_bom
         ):
             yield Records(records.ids, self._for_mapper(records))
@@ -174,10 +177,7 @@ def _refuse_unless_lines(storage: Storage, file: InputFile) -> None:
             raise UsageError(f"{file.url} {problem}")
 
 
-_READ_AHEAD_BYTES = 4096
-
-
-def read_split(
+def _read_split(
     storage: Storage,
     split: Split,
     resume_at: int | None,

@@ -17,7 +17,7 @@ _CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, KeyError, Overfl
 
 
 class SchemaMismatchError(Exception):
-    """A line that is no row of the schema. The message says why without quoting it."""
+    """A line that does not fit the schema. The message says why without quoting it."""
 
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(problem)
@@ -32,7 +32,7 @@ def as_lines(rows: pa.RecordBatch) -> Lines:
         except _CONVERSION_ERRORS:
             raise UsageError(
                 f"The column {name}, of type {column.type}, cannot be written as text. "
-                "Choose the other columns with -D amr.input.columns=NAME,NAME."
+                "Choose the other columns with `-D amr.input.columns=NAME,NAME`."
             ) from None
     return join(pc.binary_join_element_wise(*fields, scalar(b"\t")), b"\n", scalar(b""))
 
@@ -64,8 +64,8 @@ def _typed_column(texts: Binaries, field: pa.Field) -> pa.Array:
         return _from_text(texts, field.type)
     except _CONVERSION_ERRORS:
         row = bisect_left(range(len(texts)), True, key=fails)
-        advice = " (a string must be UTF-8; the type binary takes any bytes)" if is_text(field.type) else ""
-        raise SchemaMismatchError(row, f"has no {field.type} for the column {field.name}{advice}") from None
+        advice = " (a string must be UTF-8; the type binary takes any bytes)" if _is_text(field.type) else ""
+        raise SchemaMismatchError(row, f"has no valid {field.type} for the column {field.name}{advice}") from None
 
 
 def escape_all(texts: Binaries, keep: str = "") -> Binaries:
@@ -85,7 +85,7 @@ def unescape_all(texts: Binaries) -> Binaries:
     return texts
 
 
-def is_text(kind: pa.DataType) -> bool:
+def _is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view()) or _is_bytes(kind)
 
 
@@ -103,7 +103,7 @@ def as_text(column: pa.Array) -> Binaries:
     if pa.types.is_nested(kind):
         values = column.cast(_with_json_leaves(kind)).to_pylist(maps_as_pydicts="strict")
         column = pa.array([None if each is None else json.dumps(each, ensure_ascii=False) for each in values], "string")
-    return (column if is_text(kind) else column.cast(pa.large_string())).cast(pa.large_binary())
+    return (column if _is_text(kind) else column.cast(pa.large_string())).cast(pa.large_binary())
 
 
 def _from_text(texts: Binaries, kind: pa.DataType) -> pa.Array:
@@ -114,7 +114,7 @@ def _from_text(texts: Binaries, kind: pa.DataType) -> pa.Array:
     if pa.types.is_null(kind):
         return pa.nulls(len(texts))
     is_null = pc.equal(texts, scalar(NULL.encode()))
-    if not is_text(kind):
+    if not _is_text(kind):
         is_null = pc.or_(is_null, pc.equal(texts, scalar(b"")))
     texts = unescape_all(texts)
     if is_null.true_count:

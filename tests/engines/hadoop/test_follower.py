@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from airflow_amr.engines import Wave
-from airflow_amr.engines.hadoop import containers as credentials
+from airflow_amr.engines.hadoop import containers
 from airflow_amr.engines.hadoop.containers import (
     Outcome,
     answer_request,
@@ -51,7 +51,7 @@ def ask_for_credentials(work, host, key):
     statuses, encrypted = Queue(), encrypt_credentials(KEY, {"token": "hunter2"})
     with ThreadPoolExecutor() as threads:
         container = threads.submit(obtain_credentials, LOCAL, str(work), encrypted, statuses.put)
-        follow(work, Records(host, "RUNNING", statuses.get(timeout=30)), key, avoid=frozenset({"barred"})).poll()
+        follow(work, Records(host, "RUNNING", statuses.get(timeout=30)), key, avoid=frozenset({"excluded"})).poll()
         return container.result()
 
 
@@ -61,16 +61,16 @@ def test_a_container_on_an_allowed_host_gets_the_credentials_and_the_work_folder
     assert KEY not in answer.read_bytes()
 
 
-@pytest.mark.parametrize("host", ["barred", ""])
-def test_a_container_on_a_barred_or_unknown_host_gets_no_answer(tmp_path, monkeypatch, host):
-    monkeypatch.setattr(credentials, "KEY_PATIENCE_SECONDS", 0.3)
+@pytest.mark.parametrize("host", ["excluded", ""])
+def test_a_container_on_an_excluded_or_unknown_host_gets_no_answer(tmp_path, monkeypatch, host):
+    monkeypatch.setattr(containers, "KEY_PATIENCE_SECONDS", 0.3)
     with pytest.raises(OutageError, match="was not given the job's credentials"):
         ask_for_credentials(tmp_path, host, KEY)
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_follower_with_another_slice_key_is_named_as_the_cause(tmp_path):
-    with pytest.raises(OutageError, match="the same slice key"):
+    with pytest.raises(OutageError, match="the same signing key"):
         ask_for_credentials(tmp_path, "allowed", b"x" * 32)
 
 

@@ -92,7 +92,7 @@ def test_memory_is_what_was_asked_for_that_stage_or_leaves_room_to_sort():
         memory(maps([1]), {"mapreduce.map.memory.mb": "2g"})
 
 
-def test_the_master_is_kept_to_unbarred_nodes_of_the_partition():
+def test_the_master_is_kept_to_allowed_nodes_of_the_partition():
     wave = Wave("w", maps([1]), avoid=frozenset({"a"}))
     assert eligible_nodes(NODES, wave, {"mapreduce.job.node-label-expression": "gpu"}) == NODES[2:]
     properties = wave_properties(wave, {}, {}, eligible_nodes(NODES, wave, {}), 1024)

@@ -141,7 +141,7 @@ def test_printed_lines_become_typed_rows_and_read_back_as_promised(tmp_path, sch
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
-        ("a string, n int8", "Line 3 .* has no int8 for the column n"),
+        ("a string, n int8", "Line 3 .* has no valid int8 for the column n"),
         ("a string", "Line 1 .* has 2 tab-separated fields for 1 columns"),
         ("a varchar", "cannot have the type 'varchar'"),
         ("a string, a int", "a name of its own"),
@@ -156,7 +156,7 @@ def test_a_schema_that_does_not_fit_is_refused_without_quoting_a_record(schema, 
 def test_output_that_does_not_fit_its_schema_fails_the_job_and_frees_the_path(bench):
     bench.write("in.txt", "a\tb\n")
     command = "-input in.txt -output out -mapper cat -outputformat parquet -D 'amr.output.schema=key string, value {}'"
-    with pytest.raises(UsageError, match="no int64 for the column value"):
+    with pytest.raises(UsageError, match="no valid int64 for the column value"):
         bench.run(command.format("int64"))
     assert bench.last_report().record.state == "failed"
     assert not (bench.folder / "out").exists()
