@@ -154,7 +154,10 @@ def main() -> None:
     parser.add_argument("--audits", type=int, default=1000, help="at each point, and of honest attempts in all")
     parser.add_argument("--plot", type=Path, help="the picture to write (needs matplotlib)")
     options, results, accused = parser.parse_args(), [], 0
-    print(f"| Stage | Program | Cheat | P | p | x | Units | Promised | Caught of {options.audits:,} | 99% interval |")
+    print(
+        "| Stage | Program | Cheat | P | p | x | Records or groups | Promised "
+        f"| Caught of {options.audits:,} | 99% interval |"
+    )
     print("|---" * 10 + "|")
     for point in POINTS:
         with tempfile.TemporaryDirectory() as folder:

@@ -208,8 +208,8 @@ def unrepeatable_words(program: str, differences: Differences) -> str:
     return (
         f"{capitalised(program)} printed different output on two runs with the same input ({plural(lines, 'line')} "
         "differed), so its results cannot be checked. No worker is at fault. The program must be using something "
-        "besides its input, such as the clock. Pass that value in with `-cmdenv`, so that every run gets the same. "
-        f"If you cannot, {TURN_OFF_CHECKING}"
+        "besides its input, such as the clock or a source of random numbers. Pass the time, or a seed, in with "
+        f"`-cmdenv`, so that every run gets the same. If you cannot, {TURN_OFF_CHECKING}"
     )
 
 

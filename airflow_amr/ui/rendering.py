@@ -13,6 +13,7 @@ import jinja2
 import msgspec
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse
+from markupsafe import Markup, escape
 
 from airflow_amr.history.job_queries import JobRow
 from airflow_amr.model.value import digest_of
@@ -132,6 +133,11 @@ def _shared_length(text: str, other: str) -> int:
     return len(commonprefix([text, other]))  # noqa: RUF071
 
 
+def with_code(message: str) -> Markup:
+    """A message as HTML, with what it has in backticks set as code. All of it is escaped first."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(message))))
+
+
 def pieces(text: str, wanted: str) -> list[tuple[str, bool]]:
     """The text in pieces, each with whether it is what was searched for."""
     split = re.split(f"({re.escape(wanted)})", text, flags=re.IGNORECASE) if wanted else [text]
@@ -159,6 +165,7 @@ def _templates() -> jinja2.Environment:
         "number": "{:,}".format,
         "duration": duration,
         "plural": plural,
+        "with_code": with_code,
         "tail": tail,
         "last_names": last_names,
         "job_name": job_name,
