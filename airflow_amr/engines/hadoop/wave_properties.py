@@ -134,7 +134,7 @@ def wave_properties(
         properties |= _in_master_properties(known, nodes[0], master_mb(memory_mb, site, nodes))
     elif wave.avoid:
         properties |= {
-            # With these, a excluded host costs one attempt, which `node.sh` fails, and then gets no more.
+            # With these, an excluded host costs one attempt, which `node.sh` fails, and then gets no more.
             "yarn.app.mapreduce.am.job.node-blacklisting.enable": "true",
             "yarn.app.mapreduce.am.job.node-blacklisting.ignore-threshold-node-percent": "-1",
             "mapreduce.job.maxtaskfailures.per.tracker": "1",
