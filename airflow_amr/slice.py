@@ -11,6 +11,7 @@ Each part of a slice is set up, and its libraries imported, when it is first use
 """
 
 import os
+import re
 import secrets
 import socket
 import tempfile
@@ -139,7 +140,8 @@ class Slice:
         """Set when a job's output is about to be swapped in. From then on, a signal handler should not raise."""
         self._worker_keys: dict[str, SigningKey] = {}
         try:
-            if not existing:
+            if not (existing or self.home.is_dir()):
+                find_engine(settings.engine)  # so that a mistyped name leaves no home behind
                 self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
             if warm:
                 self.pool  # noqa: B018
@@ -273,7 +275,8 @@ class Slice:
 
     def locate_typed(self, path: str) -> str:
         """The URL of a path on a command line. A relative one starts at the current folder, or the home on HDFS."""
-        return self.engine.locate(path, self.engine.working_folder())
+        names_its_server = re.match(r"file:|\w+://[^/]", path)  # and so needs none of the engine's configuration
+        return self.engine.locate(path, "/" if names_its_server else self.engine.working_folder())
 
     def check(self) -> str:
         """Try each part as a job would, and say what was found. The ledger is bound to no key: this may be a draft."""

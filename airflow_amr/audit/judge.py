@@ -1,13 +1,18 @@
-"""How an attempt is judged. `judge_stage` is the whole of it, in five steps.
+"""How an attempt is judged. `judge_stage` takes one stage of it through five steps.
 
 1. Pin.     Take the receipt that the engine recorded when the attempt ended. Its digests fix the worker's files.
 2. Scan.    Check those files against the rules of their formats, without running the user's program.
 3. Sample.  Choose records or groups, with a secret seed that was drawn after the receipt was pinned.
 4. Replay.  Run the program again on the sample. If that does not pass the attempt, run it on the whole task.
-5. Judge.   Compare the outputs. A sample can pass a worker, but only whole replays that agree can call one wrong.
+5. Judge.   Compare the outputs. A sample can pass an attempt, but never makes one wrong.
+
+passed        The worker's output is what the replay gave.
+wrong         Two whole replays agree with each other and not with the worker, or the scan found its files malformed.
+damaged       At any step, a file is missing or is not the one that the receipt names. Anyone could have done that.
+unverifiable  Two whole replays differ, a replay fails, or the input has changed. No worker is at fault.
 
 The auditor never contacts the worker, and uses only bytes that it has hashed itself. whole_replay.py says when a sample
-is not enough. A `wrong` verdict convicts nobody: that takes a trial, by the rule in model/conviction.py.
+is not enough, and model/conviction.py when a worker that was wrong is convicted.
 """
 
 import tempfile
@@ -208,8 +213,9 @@ def unrepeatable_words(program: str, differences: Differences) -> str:
     return (
         f"{capitalised(program)} printed different output on two runs with the same input ({plural(lines, 'line')} "
         "differed), so its results cannot be checked. No worker is at fault. The program must be using something "
-        "besides its input, such as the clock or a source of random numbers. Pass the time, or a seed, in with "
-        f"`-cmdenv`, so that every run gets the same. If you cannot, {TURN_OFF_CHECKING}"
+        "besides its input, such as the clock or a source of random numbers. Have it read the time, or a seed, "
+        "from a variable that you set with `-cmdenv`, so that every run gets the same. "
+        f"If you cannot, {TURN_OFF_CHECKING}"
     )
 
 

@@ -1,6 +1,8 @@
 """When a task is replayed whole, and when a sample is enough. This takes values and returns values.
 
-A stage of an attempt is passed on a sample unless one of these holds. (With replay off, nothing is replayed at all.)
+To replay a task whole is to run its program again on all of its input. A sample needs spans, which are the worker's
+claim of which lines it printed for which record. A stage of an attempt is passed on a sample unless one of these holds.
+(With replay off, nothing is replayed at all.)
 
 The rest of the job, or the worker's past, gives cause for doubt:
  1. An attempt at the same task was wrong, so this one decides between a worker and the auditor.
@@ -10,15 +12,17 @@ The rest of the job, or the worker's past, gives cause for doubt:
  5. Another task has shown that the stage's program keeps state between records, so its spans mean nothing.
 
 No sample can be drawn:
- 6. Replays are unconfined. A program that saves its result must never save a sample's.
- 7. The worker gave no spans, as for any program but a Python script or function, or the task had no input.
+ 6. Replays are unconfined, so they may write anywhere. A program that saves its result must never save a sample's.
+ 7. The task had no input, or the worker gave no spans. Only Python scripts and functions, the identity and `aggregate`
+    give them.
 
 A sample would not settle it:
- 8. The accountability is 1.
+ 8. The accountability, which is the chance of catching a wrong task, is to be 1.
  9. The sample would be more than half of the task.
 10. The sample's replay did not match. That accuses nobody, so the whole replay decides.
 11. The worker is tampering for a drill, which must be caught even if the sample missed it.
-12. The worker's files are malformed. The whole replay shows that an honest run's are not.
+12. The worker's files are malformed. The whole replay shows that an honest run's are not. The scan finds this,
+    so judge.py acts on it without asking here.
 
 If one of 1 to 5 comes true after an attempt has passed on a sample, the attempt is audited again.
 """

@@ -121,7 +121,7 @@ def run(
         ),
     ] = _DEFAULT.accountability,
     tamper_rate: Annotated[
-        float, Option(help="The smallest share of wrong records in a task that the audit must catch.")
+        float, Option(help="How much of a task must be wrong for the guarantee to apply: 0.01 is 1% of its records.")
     ] = _DEFAULT.tamper_rate,
     replay: Annotated[
         str | None,
@@ -332,7 +332,8 @@ def _under_policy(policy: Policy | None, forecast: "Forecast") -> "Forecast":
 
 
 def _describe_stage(forecast: "Forecast", program: Program) -> list[str]:
-    command = "built in" if program.argv[:1] in ((), (OWN_PYTHON,)) else shlex.join(program.argv)
+    command = program.argv[-1].rpartition(".")[2] if program.argv[:1] == (OWN_PYTHON,) else shlex.join(program.argv)
+    command = command or "none, so its input is copied"
     unit = "record" if forecast.stage == "map" else "group"
     tried = f", tried on {plural(forecast.units, unit)}" if forecast.units else ""
     details = [_CHECK_HEADLINES[forecast.audit], *forecast.why.splitlines()]

@@ -137,6 +137,7 @@ def _attempts_table(report: Report) -> Iterator[str]:
     for row in (row for row in rows if row in listed):
         unit = "record" if row["stage"] == "map" else "group"
         extent = f"{row['replayed']:,} of {plural(row['units'], unit)}" if row["replayed"] else ""
+        extent = extent or ("nothing" if row["verdict"] == "passed" else "")
         yield f"{row['task']}  {row['worker']:{width}}  {row['verdict']:12}  {extent}".rstrip()
         if row["verdict"] in ("wrong", "damaged", "lost"):
             yield f"         {row['says']}"

@@ -106,7 +106,7 @@ def trace(
             skipped = f", after skipping {start:,}" if start else ""
             cut = f" The list is cut off: it shows {max(stop - start, 0):,}{skipped}. See --start and --limit."
     sys.stdout.flush()
-    _summarise(answer, cut)
+    _summarise(answer, cut, match is not None)
     if not (answer.count or answer.complete):
         raise typer.Exit(1)  # or a script would take it that the lines touched nothing
 
@@ -147,7 +147,7 @@ def _side_file(context: "Context") -> str:
     return f"{context.name} (the published {context.url})" if context.dataset else context.name
 
 
-def _summarise(answer: "Trace", cut: str) -> None:
+def _summarise(answer: "Trace", cut: str, by_pattern: bool) -> None:
     inexact = sum(len(each.candidates) - len(each.candidates.sure) for each in answer.by_file)
     quality = ["as recorded"] * bool(answer.unconfirmed) + [f"{inexact:,} inexact"] * bool(inexact)
     quality += ["incomplete"] * (not answer.complete)
@@ -155,6 +155,10 @@ def _summarise(answer: "Trace", cut: str) -> None:
     lines = [f"{plural(answer.count, 'record')} in {plural(files, 'file')}, {', '.join(quality) or 'exact'}.{cut}"]
     if inexact:
         lines.append("An inexact record, marked with ~ after its line number, may not belong in the answer.")
+    elif answer.unconfirmed and answer.count:
+        lines.append("A ~ after a line number marks a record that is not confirmed.")
+    if by_pattern and answer.complete and not answer.count:
+        lines.append("Either no line matches the pattern, or the lines that match lead to no records.")
     if not answer.complete:
         lines.append("Records may be missing, because the trace could not go through every job on its way.")
     names = {job.id: job.name for job in answer.jobs}
@@ -165,7 +169,7 @@ def _summarise(answer: "Trace", cut: str) -> None:
     for job_id, name in names.items():
         if side_files := [_side_file(each) for each in answer.side_files if each.job == job_id]:
             lines.append(
-                f"The result may also depend on the files shipped with the job {name}: {', '.join(side_files)}"
+                f"The job `{name}` also used these files, which may affect the result: {', '.join(side_files)}"
             )
     lines += [*answer.assumptions, *(note.message for note in answer.notes)]
     print("\n".join(line.translate(_CONTROLS) for line in lines), file=sys.stderr)

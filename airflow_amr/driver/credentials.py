@@ -1,4 +1,7 @@
-"""Keeps a job's credentials for as long as its programs may be replayed: encrypted, and only in the audit folder."""
+"""Keeps a job's credentials for as long as its programs may be replayed: encrypted, and only in the audit folder.
+
+These are the secrets that a job's programs need. For the credentials that open storage, see slice.py.
+"""
 
 from collections.abc import Mapping, Sequence
 

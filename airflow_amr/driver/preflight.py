@@ -195,7 +195,10 @@ class _SampleRun:
             return Forecast(
                 self.stage, "sampled", f"It printed the same for each {unit}, whatever came before it.", units
             )
-        why = run.why_one_span or f"what it prints for a {unit} depends on other {unit}s{self._group_advice()}"
+        why = (
+            run.why_one_span
+            or f"what it prints for a {unit} depends on other {unit}s, or on `random`{self._group_advice()}"
+        )
         return Forecast(self.stage, "whole", f"{why[0].upper()}{why[1:]}.", units)
 
     def _spans_hold(self, result: Result) -> bool:

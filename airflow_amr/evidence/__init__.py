@@ -3,24 +3,25 @@
 Evidence shows that one attempt by one worker was wrong. It is a single tar file, and needs neither the ledger nor the
 job's folders. Its members, in order:
 
-index.json                    `Evidence`, signed by the auditors: the task's order, the proof, and each member's digest
+index.json                    `Evidence`, signed by the auditors: the task, the proof, and each member's digest
 receipt.json, verdict.json    the worker's receipt, and the auditors' signed `wrong` verdict on it
 trial-NN-receipt.json         after a conviction by trial, the receipt of each run on a worker
 programs.tar                  the job's programs and side files
 input, input-ends             what the stage read: a map's records and where each ends, or else segments of map output
 worker-output                 what the worker handed in
 auditor-output                what the auditor's whole replay made
-worker-spans-READING          which lines the worker claimed for each record
+worker-spans-READING          which lines the worker claimed for each record. A reducer has two: `eager` and `late`
 worker-partitions-STAGE.json  the list of an output's segments, which the receipt names by its digest
 witness-*.json                in version 1 only, another worker's receipt and its passing verdict
 
 `CheckedEvidence` needs only the auditors' public keys. Whatever does not hold is a MalformedError.
 
 1. The auditors signed the index, and the file is byte for byte what the index describes.
-2. They signed a `wrong` verdict on this receipt, and the receipt is for this order.
+2. They signed a `wrong` verdict on this receipt, and the receipt is for this task, with these programs and input.
 3. The input, the programs and the worker's output are the ones that the receipt names.
 4. The auditor's output differs from the worker's, as the index says.
-5. The proof that the index names holds: a trial's runs, or a malformed file. Evidence against a suspect has none.
+5. The proof that the index names holds: a trial's runs, or a malformed file. Evidence against a suspect has none. For
+   a trial, the suspect's receipts are checked. That the other runs agreed is the auditors' signed word.
 6. Only on request, as it runs the evidence's programs: a replay here gives the auditor's output again.
 """
 
@@ -70,7 +71,7 @@ Basis = Literal["worker-key", "master"]
 BASIS_WORDS: dict[Basis, str] = {
     "worker-key": "The worker signed for this output with its own key, so it cannot deny that the output is its work.",
     "master": (
-        "The worker has no signing key of its own, so the link between it and this output rests on the engine's "
+        "The worker has no key that only it knows, so the link between it and this output rests on the engine's "
         "record of who ran the task."
     ),
 }
@@ -211,13 +212,15 @@ class CheckedEvidence:
         fit = all(each.fits(order.job) for each in (*receipt.stages, kept.replay))
         require(fit, "its outputs are not the files that the task makes")
         results = [self._result(each) for each in receipt.stages[: order.stages.index(stage) + 1]]
-        self._workers, self._auditors = results[-1], Result(str(self._scratch), kept.replay)
+        self._workers, self._auditors = results[-1], Result(str(self._scratch / AUDITORS_OUTPUT), kept.replay)
         claimed = self._workers.receipt
         named = {PROGRAMS: order.job.bundle} | kept.files
         named |= {spans_name(reading): blob for reading, blob in claimed.spans.items()}
         require(named.items() <= self.index.members.items(), "its files are not those that its statements name")
         self._source = self._input(results[0])
         require(self._source.digest == claimed.read == kept.replay.read, "its input is not what the worker read")
+        for reading, blob in claimed.spans.items():
+            self._as_segments(spans_name(reading), (blob,), WORKERS_OUTPUT)
         self._as_segments(WORKERS_OUTPUT, claimed.output)
         self._as_segments(AUDITORS_OUTPUT, kept.replay.output)
 
@@ -225,7 +228,7 @@ class CheckedEvidence:
         name = partitions_name(claim.stage)
         url = str(self._path(name)) if claim.partition_list else ""
         try:
-            return open_result(LOCAL, self.index.order.job, str(self._scratch), claim, url)
+            return open_result(LOCAL, self.index.order.job, str(self._scratch / WORKERS_OUTPUT), claim, url)
         except DamagedError:
             raise MalformedError(f"{name} is not the list that the receipt names") from None
 
@@ -282,12 +285,16 @@ class CheckedEvidence:
         require(verdict.stages and found == expected, f"{verdict_name} is not about {receipt_name}")
         return receipt, verdict
 
-    def _as_segments(self, name: str, blobs: tuple[Blob, ...]) -> tuple[Segment, ...]:
-        """Check that the member is these blobs end to end, and file it as a stage's reader expects it."""
-        path, segments = self._path(name), segments_in(str(self._scratch), blobs)
+    def _as_segments(self, name: str, blobs: tuple[Blob, ...], beside: str = "") -> tuple[Segment, ...]:
+        """Check that the member is these blobs end to end, and file it as a stage's reader expects it.
+
+        That is in a folder of its own, since a worker can give a file the digest that names another's segments.
+        """
+        (folder := self._scratch / (beside or name)).mkdir(exist_ok=True)
+        path, segments = self._path(name), segments_in(str(folder), blobs)
         require(path.stat().st_size == sum(blob.size for blob in blobs), f"{name} is not the size that is claimed")
         try:
-            copy_segments(LOCAL, [Segment(str(path), each.offset, each.blob) for each in segments], self._scratch)
+            copy_segments(LOCAL, [Segment(str(path), each.offset, each.blob) for each in segments], folder)
         except DamagedError:
             raise MalformedError(f"{name} does not match the digests that are claimed for it") from None
         return segments

@@ -6,6 +6,9 @@ only if all of its own runs differ and none of the others does.
 
 If a program's output does not depend on the worker, then whatever the clock or chance does to it, just one of the
 1,287 orders convicts. The other worker could lie, so the auditor then replays the task eight more times itself.
+
+The one conviction without a trial is for a malformed file that matches the worker's own receipt, where the auditor's
+replay made a well-formed one. No program can cause that. driver/blame.py applies both.
 """
 
 import random

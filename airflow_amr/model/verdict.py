@@ -41,8 +41,8 @@ class Policy(Value, omit_defaults=False):
             )
         if not 0 < self.tamper_rate < 1:
             raise UsageError(
-                f"tamper_rate is {self.tamper_rate}. It is the smallest share of wrong records that must be "
-                "caught, so give a number between 0 and 1, such as 0.01."
+                f"tamper_rate is {self.tamper_rate}. It says how much of a task must be wrong for the "
+                "guarantee to apply, so give a number between 0 and 1, such as 0.01."
             )
 
     def mode(self, stage: Stage) -> ReplayMode:

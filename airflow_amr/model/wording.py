@@ -50,7 +50,7 @@ _OPERATOR_ARGUMENTS = {
     "-D": "properties",
 }
 _ADVICE = re.compile(rf"`({'|'.join(_OPERATOR_ARGUMENTS)})(?: ([^`\s]+))?`")
-_PARTITION_FOLDER = re.compile(r".*=.*|[\d_:.TZ+-]+")
+_PARTITION_FOLDER = re.compile(r".*(=|\d{4}).*|[\d_:.-]+")
 
 
 def plural(count: int, noun: str) -> str:
@@ -86,7 +86,7 @@ def for_operator(message: str) -> str:
 def name_from_path(output: str, other_outputs: Iterable[str] = ()) -> str:
     """Enough of the end of an output's path to tell its job from others, such as `clicks/dt=2026-03-05`.
 
-    A folder that is named by a date or a `key=value` says little alone, so the name reaches back to one that is not.
+    A folder that is named by a date, a number or `key=value` says little alone, so the name goes on past it.
     """
     folders, others = output.split("/"), [other for other in other_outputs if other != output]
     for start in range(len(folders) - 1, 0, -1):

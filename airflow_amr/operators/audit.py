@@ -33,11 +33,6 @@ if TYPE_CHECKING:
 
 
 MAX_SHARDS = 1024
-_BLOCKED = (
-    "The job is blocked: its output was not published, and the tasks after it will not run. If you change the audit's "
-    "arguments or repair a worker, clear this task, and the job goes on from where it is. If you change the program, "
-    "its input or the job's arguments, clear the job's task instead."
-)
 _SHARED_WITH_SHARDS = (
     *("queue", "pool", "pool_slots", "executor", "executor_config", "run_as_user", "priority_weight", "owner"),
     *("retries", "retry_delay", "execution_timeout", "on_failure_callback"),
@@ -159,7 +154,8 @@ class AuditOperator(_AuditingOperator):
                     errors.append(error)
             if errors:
                 kind = OutageError if any(isinstance(error, OutageError) for error in errors) else AmrError
-                advice = [_BLOCKED] * any(report.record.state == "blocked" for report in self._reports)
+                blocked = {each.record.plan.owner.task_id for each in self._reports if each.record.state == "blocked"}
+                advice = [_how_to_unblock(job_task, self.task_id) for job_task in blocked]
                 raise kind("\n".join([*map(str, errors), *advice]))
         describe_outlets(self.outlets, self._reports, context)
         outputs = [report.record.plan.output for report in self._reports]
@@ -184,6 +180,15 @@ class AuditOperator(_AuditingOperator):
         for reference in read_references(self.job):
             with self._slice(self.amr_conn_id or reference.conn_id, warm=False) as amr:
                 stop(amr, reference.job)
+
+
+def _how_to_unblock(job_task: str, audit_task: str) -> str:
+    return (
+        "The job is blocked. Its output path is unchanged, and the downstream tasks will not run. If you change the "
+        f"program, its input or an argument of {job_task}, such as `env`, clear {job_task} with its downstream tasks. "
+        f"If you change only an argument of {audit_task}, such as `replay`, or something outside the DAG, clear "
+        f"{audit_task}, and the job goes on from where it is."
+    )
 
 
 def _check_job(job: XComArg, replay: Replay | None) -> None:

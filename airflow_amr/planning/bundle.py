@@ -55,7 +55,7 @@ def check_programs(storage: Storage, request: Request, search_path: str | None) 
     """Refuse a job whose programs cannot start. `search_path` is the workers' PATH, or None if that is unknown."""
     for file in request.side_files:
         if file.content is None and not storage.exists(file.url):
-            raise UsageError(f"The side file {file.url} does not exist. Check its path.")
+            raise UsageError(f"{file.url} is to be shipped with the job, but does not exist. Check its path.")
     recipe = request.recipe
     search_path = search_path and recipe.variables.get("PATH", search_path)
     for stage in recipe.stages:
@@ -91,7 +91,7 @@ def _check_command(
 
 def _not_shipped(subject: str, path: str) -> str:
     return (
-        f"{subject} runs {path}, which is not among the job's side files. "
+        f"{subject} runs {path}, which is not among the files shipped with the job. "
         f"Ship it with `-files`, and name it in the command as {posixpath.basename(path)}."
     )
 

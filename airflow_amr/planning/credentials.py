@@ -1,4 +1,7 @@
-"""Finds the credentials in a command, and leaves placeholders, so that what is stored and shown holds none."""
+"""Finds the credentials in a command, and leaves placeholders, so that what is stored and shown holds none.
+
+These are the secrets that a job's programs need. For the credentials that open storage, see slice.py.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence

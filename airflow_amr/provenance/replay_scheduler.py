@@ -72,8 +72,7 @@ class ReplayScheduler(ExitStack):
         policy = stage.job.manifest.policy
         if not policy or policy.mode(stage.finding.stage) != "confined":
             return (
-                "a trace runs programs again only when it can confine them, and the job ran with its replay option set "
-                "to unconfined or off"
+                "the job ran with `--replay off` or `--replay unconfined`, so its programs may not be safe to run again"
             )
         if not self._seconds:
             return (

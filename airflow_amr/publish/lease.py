@@ -41,8 +41,8 @@ def refuse_foreign(storage: Storage, output: str, owner: Owner, overwrite: bool)
     names = storage.list_names(output)
     if other := next((name for name in names if not _OUTPUT_NAME.fullmatch(name)), None):
         raise UsageError(
-            f"The output {output} exists and holds {other!r}, which no job wrote, so it will not be replaced even with "
-            "overwrite. Choose another path, or empty the folder."
+            f"The output {output} exists and holds {other!r}, which is not a part file. Publishing replaces the whole "
+            "folder, so this one is refused even with `--overwrite`. Choose another path, such as a new folder in it."
         )
     if names and not overwrite:
         dataset = find_dataset(storage, output)

@@ -33,7 +33,7 @@ def test_run_and_check_refuse_the_same_jobs_in_the_same_words(bench):
         to("published"): "already exists",
         to("published/inner"): "inside the published output",
         to("leased"): "Another job is writing the output",
-        to("thesis") + " --overwrite": "which no job wrote",
+        to("thesis") + " --overwrite": "which is not a part file",
         to("thesis/draft.tex/out"): "a part of that path is a file",
         to("memory://out"): "cannot do in one step",
         COPY + " --drill drop --drill-worker locl-0": "named locl-0. Name one of these instead: local-0, local-2",

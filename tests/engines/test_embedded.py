@@ -36,3 +36,15 @@ def test_another_package_adds_an_engine_through_its_entry_point(bench):
     done = bench.cli(*command, env={"PYTHONPATH": str(bench.folder / "site")})
     assert {each["worker"] for each in json.loads(done.stdout)["attempts"]} == {"left", "right"}
     assert bench.lines() == count_words("to be or not to be")
+
+
+def test_a_mistyped_engine_leaves_no_home_behind(bench):
+    done = bench.cli("run", *shlex.split(WORD_COUNT), env={"AMR_ENGINE": "bogus", "AMR_HOME": "new-home"})
+    assert (done.returncode, (bench.folder / "new-home").exists()) == (2, False)
+
+
+def test_a_whole_url_is_traced_without_the_engines_configuration(bench):
+    bench.word_count("a\n")
+    bench.run(WORD_COUNT)
+    done = bench.cli("trace", f"file://{bench.folder}/out", "--match", "a", env={"AMR_ENGINE": "hadoop"})
+    assert done.stdout.endswith("in.txt:1: a\n"), done.stderr

@@ -10,6 +10,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -20,11 +21,13 @@ from securesystemslib.exceptions import VerificationError
 from securesystemslib.signer import SSlibKey
 
 from airflow_amr import evidence
+from airflow_amr.driver.dispatch import Dispatcher
 from airflow_amr.evidence import CheckedEvidence, Evidence, archive_bytes
 from airflow_amr.functions import batch
 from airflow_amr.model.errors import MalformedError
+from airflow_amr.model.receipt import Receipt, file_name
 from airflow_amr.model.verdict import Differences
-from airflow_amr.storage.blobs import blob_of
+from airflow_amr.storage.blobs import blob_of, write_segments
 from airflow_amr.support import signing
 from airflow_amr.support.signing import SigningKey, seal, unseal
 from tests.bench import WORD_COUNT, Bench
@@ -232,3 +235,24 @@ def test_a_batch_function_on_parquet_is_replayed_from_its_evidence_alone(bench):
     (url,) = run(bench, "-input notes.parquet -inputformat parquet -output out", mapper=cheat).evidence
     source.unlink()
     assert check(bench, Path(url).read_bytes(), replay=True).index.differences.dropped_count == 1
+
+
+def test_a_worker_cannot_spoil_its_evidence_with_a_file_that_has_the_name_of_its_input(bench, monkeypatch):
+    pin = Dispatcher._pin
+
+    def hand_in_the_list_of_its_input(dispatcher, attempt, ended, wave):
+        if attempt.name == "r-00000.0":
+            folder, read = Path(wave.orders[0].folder), [each.blob for each in wave.orders[0].segments]
+            receipt = unseal((folder / ended.receipt).read_bytes(), Receipt, None)
+            output = write_segments(folder, [[msgspec.json.encode(read)]])
+            assert file_name(output) == file_name(tuple(read))
+            forged = replace(receipt, stages=(replace(receipt.stages[0], output=output),))
+            (sealed,) = write_segments(folder, [[seal(forged, {}, bench.amr.key.derive(ended.worker))]])
+            ended = replace(ended, receipt=sealed.digest)
+        pin(dispatcher, attempt, ended, wave)
+
+    monkeypatch.setattr(Dispatcher, "_pin", hand_in_the_list_of_its_input)
+    bench.word_count("to be or\nnot to be\nthat is\nthe question\n")
+    (url,) = bench.run(WORD_COUNT).evidence
+    done = bench.cli("verify", url, "--replay")
+    assert (done.returncode, "was convicted" in done.stdout) == (0, True), done.stderr

@@ -36,6 +36,7 @@ def test_each_respelling_is_an_argument_that_the_operator_has():
         ("/eu/clicks/dt=1", ["/us/clicks/dt=1", "/eu/clicks/dt=1", "/eu/views/dt=1"], "eu/clicks/dt=1"),
         ("/b/out", ["/a/b/out"], "/b/out"),
         ("/2026", [], "/2026"),
+        ("/x/run_2026-W10", [], "x/run_2026-W10"),
     ],
 )
 def test_a_job_is_named_by_enough_of_its_path(output, others, name):

@@ -104,8 +104,8 @@ def test_programs_that_can_start(folder, options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("-files gone.py", "gone.py does not exist"),
-        ("-mapper m.py", "m.py, which is not among the job's side files"),
+        ("-files gone.py", "gone.py is to be shipped with the job, but does not exist"),
+        ("-mapper m.py", "m.py, which is not among the files shipped"),
         ("-mapper 'sh m.py'", "m.py, which is not among"),
         (
             "-files lib/words.py -reducer 'sh lib/words.py'",

@@ -98,7 +98,7 @@ def test_an_output_that_overlaps_an_input_is_refused(bench, source, output):
 @pytest.mark.parametrize("name", ["part-numbers.csv", "part-1.mp4", "part-suppliers/list.txt"])
 def test_files_that_only_begin_like_parts_are_never_replaced(bench, name):
     theirs = bench.write(f"out/{name}", "precious")
-    with pytest.raises(UsageError, match="which no job wrote"):
+    with pytest.raises(UsageError, match="which is not a part file"):
         bench.submit(COPY, overwrite=True)
     assert theirs.read_text() == "precious"
 
