@@ -71,9 +71,7 @@ class ReplayScheduler(ExitStack):
         """Why the stage's program may not be replayed now, if it may not."""
         policy = stage.job.manifest.policy
         if not policy or policy.mode(stage.finding.stage) != "confined":
-            return (
-                "the job ran with `--replay off` or `--replay unconfined`, so its programs may not be safe to run again"
-            )
+            return "the job's replay setting was unconfined or off, so its programs may not be safe to run again"
         if not self._seconds:
             return (
                 "this trace did not run the job's programs again. `amr trace` does, unless it is given "
