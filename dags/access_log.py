@@ -14,7 +14,7 @@ from web_server.synthetic_log import synthetic_log
 
 from airflow_amr.functions import batch
 from airflow_amr.hooks import AmrHook
-from airflow_amr.operators.audit import audited_job
+from airflow_amr.operators import audited_job
 
 REQUESTS = Asset("web_requests")
 LINE = re.compile(r'(\S+) \S+ \S+ \[([^]]+)\] "(\w+) ([^ ?"]+)[^"]*" (\d{3}) (\d+|-)')

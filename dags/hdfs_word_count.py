@@ -7,8 +7,7 @@ It needs the extra `hdfs`, the connection `webhdfs_default`, and an `amr` connec
 from airflow.providers.apache.hdfs.sensors.web_hdfs import WebHdfsSensor
 from airflow.sdk import DAG, Asset, Param
 
-from airflow_amr.operators.audit import AuditOperator
-from airflow_amr.operators.streaming import StreamingMapReduceOperator
+from airflow_amr.operators import AuditOperator, StreamingMapReduceOperator
 
 with DAG(
     "hdfs_word_count",

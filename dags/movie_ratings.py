@@ -10,7 +10,7 @@ from movies.generate import generate
 from movies.jobs import commands
 
 from airflow_amr.hooks import AmrHook
-from airflow_amr.operators.audit import audited_job
+from airflow_amr.operators import audited_job
 
 INPUTS = {
     "tweets": "Lines of `datetime TAB url TAB text`.",

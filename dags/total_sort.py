@@ -10,7 +10,7 @@ from pathlib import Path
 from airflow.sdk import DAG, Param
 
 from airflow_amr.functions import batch
-from airflow_amr.operators.audit import audited_job
+from airflow_amr.operators import audited_job
 
 
 def sample_lines(_, line):

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from airflow.sdk import DAG, Asset, Param, task
 
-from airflow_amr.operators.audit import AuditOperator
-from airflow_amr.operators.streaming import StreamingMapReduceOperator
+from airflow_amr.operators import AuditOperator, StreamingMapReduceOperator
 
 with DAG(
     "word_count",
