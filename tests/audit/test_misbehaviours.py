@@ -24,9 +24,11 @@ from tests.audit.support import (
     standings,
 )
 from tests.bench import WORD_COUNT, count_words
+from tests.marks import slow
 
 CHEAT = "local-0"
-EVERY_STAGE = pytest.mark.parametrize("stage", ["map", "combine", "reduce"])
+EVERY_STAGE = pytest.mark.parametrize("stage", ["map", *slow("combine", "reduce")])
+DRILLED = set()
 ECHO = "import sys\nfor line in sys.stdin:\n    sys.stdout.write(line)\n"
 FIRST_SIGHTINGS = """
 import sys
@@ -36,6 +38,12 @@ for line in sys.stdin:
         seen.add(line)
         sys.stdout.write(line)
 """
+
+
+def drills(how):
+    """Hands the test this misbehaviour as `how`, and notes that it has a test."""
+    DRILLED.add(how)
+    return pytest.mark.parametrize("how", [how])
 
 
 def drill(bench, how, stage=None, *, command=None, policy=QUICK, rate=0.1, workers=(CHEAT,), expected=None):
@@ -75,38 +83,43 @@ def blames_nobody(outcome):
 
 
 def test_every_misbehaviour_has_a_test():
-    source = Path(__file__).read_text()
-    assert [name for name in MISBEHAVIOURS if not re.search(rf'drill\(\s*bench,\s*"{name}"', source)] == []
+    assert set(MISBEHAVIOURS) == DRILLED
 
 
 @EVERY_STAGE
-def test_drop(bench, stage):
-    assert kinds(convicted(bench, drill(bench, "drop", stage), stage)[1]) == {"dropped"}
+@drills("drop")
+def test_drop(bench, how, stage):
+    assert kinds(convicted(bench, drill(bench, how, stage), stage)[1]) == {"dropped"}
 
 
 @EVERY_STAGE
-def test_alter(bench, stage):
-    _, found = convicted(bench, drill(bench, "alter", stage), stage)
+@drills("alter")
+def test_alter(bench, how, stage):
+    _, found = convicted(bench, drill(bench, how, stage), stage)
     assert kinds(found) == {"altered"}
     assert all(wrong == right + b"0" for right, wrong in found.altered)
 
 
 @EVERY_STAGE
-def test_invent(bench, stage):
-    assert kinds(convicted(bench, drill(bench, "invent", stage), stage)[1]) == {"invented"}
+@drills("invent")
+def test_invent(bench, how, stage):
+    assert kinds(convicted(bench, drill(bench, how, stage), stage)[1]) == {"invented"}
 
 
-def test_duplicate(bench):
-    _, found = convicted(bench, drill(bench, "duplicate", "reduce"), "reduce")
+@drills("duplicate")
+def test_duplicate(bench, how):
+    _, found = convicted(bench, drill(bench, how, "reduce"), "reduce")
     assert kinds(found) == {"invented"}
     assert set(found.invented) <= set(count_words(TEXT))
 
 
-def test_one_burst(bench):
-    assert kinds(convicted(bench, drill(bench, "burst"))[1]) == {"dropped"}
+@drills("burst")
+def test_one_burst(bench, how):
+    assert kinds(convicted(bench, drill(bench, how))[1]) == {"dropped"}
 
 
-def test_values_reordered_in_a_key(bench):
+@drills("reorder")
+def test_values_reordered_in_a_key(bench, how):
     last_value = """
 import itertools, sys
 for key, lines in itertools.groupby(sys.stdin, lambda line: line.split()[0]):
@@ -114,22 +127,24 @@ for key, lines in itertools.groupby(sys.stdin, lambda line: line.split()[0]):
 """
     text = "".join(f"k{number // 2}\t{number}\n" for number in range(3000))
     bench.word_count(text, ECHO, last_value)
-    outcome = drill(bench, "reorder", rate=0.5, expected=sorted(text.encode().splitlines()[1::2]))
+    outcome = drill(bench, how, rate=0.5, expected=sorted(text.encode().splitlines()[1::2]))
     assert "the same lines in another order" in convicted(bench, outcome)[0]
 
 
 @pytest.mark.parametrize(
     ("stage", "breach"), [("map", "belongs in another"), ("combine", "from one partition to another")]
 )
-def test_wrong_partition(bench, stage, breach):
-    reason, _ = convicted(bench, drill(bench, "wrong-partition", stage), stage)
+@drills("wrong-partition")
+def test_wrong_partition(bench, how, stage, breach):
+    reason, _ = convicted(bench, drill(bench, how, stage), stage)
     # If as many rows happen to leave each partition as enter it, the scan holds and the replay finds them.
     assert breach in reason or (stage == "combine" and "dropped" in reason)
 
 
-def test_false_spans(bench):
+@drills("false-spans")
+def test_false_spans(bench, how):
     """The output is right, so it passes, but with the auditor's spans."""
-    outcome = drill(bench, "false-spans")
+    outcome = drill(bench, how)
     lied, honest = (attempt.verdict.stages[0] for attempt in outcome.attempts[:2])
     assert (lied.outcome, lied.method, lied.exact, honest.method) == ("passed", "whole", True, "sample")
     assert outcome.convicted == []
@@ -137,40 +152,46 @@ def test_false_spans(bench):
     assert lied.provenance == truth.provenance
 
 
-def test_one_wide_span(bench):
-    outcome = drill(bench, "wide-span")
+@drills("wide-span")
+def test_one_wide_span(bench, how):
+    outcome = drill(bench, how)
     assert having(outcome, "wrong")[0].receipt.stages[0].spans == {}
     assert kinds(convicted(bench, outcome)[1]) == {"altered"}
 
 
-def test_nothing_printed_at_end_of_input(bench):
-    _, found = convicted(bench, drill(bench, "silent-end", "reduce"), "reduce")
+@drills("silent-end")
+def test_nothing_printed_at_end_of_input(bench, how):
+    _, found = convicted(bench, drill(bench, how, "reduce"), "reduce")
     assert (kinds(found), found.dropped_count) == ({"dropped"}, 1)
 
 
-def test_output_as_a_stateless_replay_would_give_it(bench):
+@drills("stateless")
+def test_output_as_a_stateless_replay_would_give_it(bench, how):
     """One line comes twice, so far apart that a sample replayed only once would agree with the cheat."""
     text = numbered(3000)
     bench.word_count(text[:20_000].rpartition("\n")[0] + "\nk00700\t700\n", FIRST_SIGHTINGS)
     expected = sorted(set((bench.folder / "in.txt").read_bytes().splitlines()))
     command = f"-D mapreduce.job.maps=1 {MAP_ONLY}"
-    _, found = convicted(bench, drill(bench, "stateless", command=command, expected=expected))
+    _, found = convicted(bench, drill(bench, how, command=command, expected=expected))
     assert found.invented == (b"k00700\t700",)
 
 
-def test_a_cheating_combiner(bench):
-    outcome = drill(bench, "cheating-combiner")
+@drills("cheating-combiner")
+def test_a_cheating_combiner(bench, how):
+    outcome = drill(bench, how)
     assert [each.outcome for each in having(outcome, "wrong")[0].verdict.stages] == ["passed", "wrong"]
     convicted(bench, outcome, "combine")
 
 
-def test_a_reducer_that_ignores_a_map(bench):
-    assert "groups of input where there are" in convicted(bench, drill(bench, "ignore-map"), "reduce")[0]
+@drills("ignore-map")
+def test_a_reducer_that_ignores_a_map(bench, how):
+    assert "groups of input where there are" in convicted(bench, drill(bench, how), "reduce")[0]
 
 
 @pytest.mark.parametrize("stage", ["map", "reduce"])
-def test_files_swapped_after_the_receipt(bench, stage):
-    assert re.search("does not match its digest|cut short", blames_nobody(drill(bench, "swap-files", stage)))
+@drills("swap-files")
+def test_files_swapped_after_the_receipt(bench, how, stage):
+    assert re.search("does not match its digest|cut short", blames_nobody(drill(bench, how, stage)))
 
 
 def test_files_swapped_after_the_verdict(bench):
@@ -186,33 +207,39 @@ def test_files_swapped_after_the_verdict(bench):
     assert ([each.name for each in having(outcome, "damaged")], outcome.convicted) == ([passed.name], [])
 
 
-def test_a_forged_receipt(bench):
-    assert "valid signature" in blames_nobody(drill(bench, "forged-receipt"))
+@drills("forged-receipt")
+def test_a_forged_receipt(bench, how):
+    assert "valid signature" in blames_nobody(drill(bench, how))
 
 
-def test_a_stale_receipt(bench):
-    assert "for another job" in blames_nobody(drill(bench, "stale-receipt"))
+@drills("stale-receipt")
+def test_a_stale_receipt(bench, how):
+    assert "for another job" in blames_nobody(drill(bench, how))
 
 
 @EVERY_STAGE
-def test_a_hostile_file(bench, stage):
-    assert "are malformed" in convicted(bench, drill(bench, "hostile-file", stage), stage)[0]
+@drills("hostile-file")
+def test_a_hostile_file(bench, how, stage):
+    assert "are malformed" in convicted(bench, drill(bench, how, stage), stage)[0]
 
 
-def test_a_hostile_path(bench):
-    assert "not a plain file" in blames_nobody(drill(bench, "hostile-path"))
+@drills("hostile-path")
+def test_a_hostile_path(bench, how):
+    assert "not a plain file" in blames_nobody(drill(bench, how))
 
 
-def test_collusion(bench):
+@drills("collude")
+def test_collusion(bench, how):
     """The task goes from one cheat to the other. Their agreement counts for nothing."""
     bench.word_count(text := numbered(2000), ECHO)
     command = f"-D mapreduce.job.maps=1 {MAP_ONLY}"
-    outcome = drill(bench, "collude", command=command, workers=("local-0", "local-1"), expected=lines_of(text))
+    outcome = drill(bench, how, command=command, workers=("local-0", "local-1"), expected=lines_of(text))
     first, second = (attempt.receipt.stages[0].output_name for attempt in having(outcome, "wrong"))
     assert first == second
     assert outcome.convicted == ["local-0", "local-1"]
 
 
+@pytest.mark.slow
 def test_collusion_of_every_worker(bench):
     bench.word_count(TEXT)
     everyone = Drill(tuple(f"local-{number}" for number in range(20)), "collude", 0.1)
@@ -222,14 +249,17 @@ def test_collusion_of_every_worker(bench):
     assert bench.last_report().convicted == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["map", "reduce"])
-def test_a_flipped_bit(bench, stage):
+@drills("flip-bit")
+def test_a_flipped_bit(bench, how, stage):
     """One wrong record is ruled out only at an accountability of 1."""
-    _, found = convicted(bench, drill(bench, "flip-bit", stage, policy=Policy(1)), stage)
+    _, found = convicted(bench, drill(bench, how, stage, policy=Policy(1)), stage)
     ((right, wrong),) = found.altered
     assert (int.from_bytes(right) ^ int.from_bytes(wrong)).bit_count() == 1
 
 
+@pytest.mark.slow
 def test_a_drill_that_slips_past_its_sample_still_publishes_the_right_output(bench):
     bench.word_count(text := numbered(200_000), ECHO)
     outcome = drill(bench, "flip-bit", command=MAP_ONLY, policy=Policy(0.5, 0.5), expected=lines_of(text))

@@ -177,6 +177,7 @@ def test_a_conviction_lists_the_datasets_that_the_worker_touched_and_those_deriv
     ]
 
 
+@pytest.mark.slow
 def test_quarantine_never_takes_the_last_workers_silently(bench, monkeypatch, caplog):
     monkeypatch.setattr(bench.amr.engine, "workers", lambda: frozenset({"local-0", "local-1"}))
     bench.word_count(SMALL, cheating(MAPPER, "alter"))

@@ -7,6 +7,7 @@ from benchmarks.detection import POINTS, Point, audit_honest, measure
 from benchmarks.honest_programs import PROGRAMS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("point", [POINTS[index] for index in (1, 4, 5)], ids=lambda point: point.stage)
 def test_cheats_are_caught_as_often_as_is_promised(point, tmp_path):
     assert measure(point, 150, tmp_path).keeps_the_promise

@@ -49,6 +49,7 @@ def test_every_option_that_is_not_supported_is_named(bench):
     assert "typedbytes" in done.stderr and "com.example.ByDay" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "code", "audits"),
     [

@@ -24,6 +24,7 @@ def to(output):
     return COPY.replace("-output out", f"-output {output}")
 
 
+@pytest.mark.slow
 def test_run_and_check_refuse_the_same_jobs_in_the_same_words(bench):
     bench.run(to("published"))
     bench.submit(to("leased"), owner=Owner("nightly", "copy", "scheduled__1"))
@@ -95,6 +96,7 @@ def test_a_machine_that_has_only_the_ledgers_url_reads_it_without_making_a_home(
     assert not absent.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", ["-numReduceTasks 0", "-reducer cat"])
 def test_check_fails_rows_that_do_not_fit_the_output_format(bench, stages):
     schema = "amr.output.schema=word string, count int64"

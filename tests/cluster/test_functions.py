@@ -25,6 +25,6 @@ def test_functions_run_from_the_pack_on_parquet_in_hdfs(bench):
 
     report = run(bench, bench.command(options), mapper=mapper, reducer=reducer)
 
-    assert all(exact for _, _, exact in findings(report))
+    assert {exact for _, _, exact in findings(report)} == {True}
     (part,) = bench.parts().values()
     assert pq.read_table(io.BytesIO(part)).to_pydict() == {"name": ["a\tb", "c"], "size": [5, 2]}

@@ -36,6 +36,7 @@ def parts(output):
     return [part.read_bytes() for part in sorted(Path(output).glob("part-*"))]
 
 
+@pytest.mark.slow
 def test_movie_ratings_equal_an_independent_computation(home, tmp_path):
     tweets = Path(generate(tmp_path, count=1500, seed=1)["tweets"])
     # As real files come: CRLF, a blank line, a byte that is not UTF-8, a tab in the text, and no final newline.
@@ -55,6 +56,7 @@ def test_movie_ratings_equal_an_independent_computation(home, tmp_path):
     assert "eclipse" not in {title for title, *_ in rows}
 
 
+@pytest.mark.slow
 def test_sorted_parts_are_in_order_with_one_another_and_alike_in_size(home, tmp_path):
     draw = random.Random(0)
     # Most lines start alike, so ranges of equal width would not share them out.

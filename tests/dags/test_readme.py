@@ -6,6 +6,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.bench import REPOSITORY, count_words
 from tools.airflow_home import AirflowHome
 
@@ -17,6 +19,7 @@ def lines_in(output):
     return sorted(line for part in Path(output).glob("part-*") for line in part.read_bytes().splitlines())
 
 
+@pytest.mark.slow
 def test_its_dag_publishes_the_days_counts(tmp_path):
     with AirflowHome(tmp_path) as home:
         shutil.copytree(EXAMPLE, home.dags, dirs_exist_ok=True)

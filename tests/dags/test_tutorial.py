@@ -23,6 +23,7 @@ def shows(shown, printed):
     return re.fullmatch(pattern, " ".join(printed.split()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["tutorial.md", "one-record.md"])
 def test_a_pages_commands_print_what_it_shows(tmp_path, page):
     session = "".join(blocks(page, "console"))

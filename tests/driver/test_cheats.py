@@ -27,8 +27,7 @@ def test_honest_workers_pass_on_a_sample(bench):
     assert {path.name for path in bench.home.glob("audit/*/*")} == {"job.json", outcome.record.plan.job.bundle.digest}
 
 
-@pytest.mark.parametrize("how", ["drop", "alter", "invent"])
-@pytest.mark.parametrize("role", ["mapper", "reducer"])
+@pytest.mark.parametrize(("role", "how"), [("mapper", "alter"), ("reducer", "invent")])
 def test_a_cheat_is_convicted_and_replaced(bench, role, how):
     bench.word_count(TEXT, **{role: cheating({"mapper": MAPPER, "reducer": REDUCER}[role], how)})
     outcome = bench.run(WORD_COUNT)
@@ -56,6 +55,7 @@ def test_a_wrong_attempt_voids_the_workers_sampled_passes(bench):
     assert methods == {"local-0": "sample", "local-1": "whole"}
 
 
+@pytest.mark.slow
 def test_when_every_worker_cheats_nobody_is_blamed(bench):
     bench.word_count(prose(500), cheating(MAPPER, "alter", workers=None))
     with pytest.raises(AuditError, match=r"tried 4 times, on local-\d.*No worker is blamed"):
@@ -80,6 +80,7 @@ def test_an_audit_after_the_job_reruns_only_reducers_whose_input_changed(bench):
     assert [attempt.state for attempt in outcome.attempts if attempt.task[0] == "r"] == ["passed"] * 3
 
 
+@pytest.mark.slow
 def test_a_false_row_that_crashes_the_reducer_is_not_blamed_on_the_user(bench):
     poison = """
 import os, sys

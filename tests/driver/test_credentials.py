@@ -17,6 +17,7 @@ TEXT = prose(300)
 COMMAND = ["-input", "in.txt", "-output", "out", "-files", "mapper.py", "-reducer", "cat", *CANARY_OPTIONS]
 
 
+@pytest.mark.slow
 def test_a_convicted_job_leaves_no_credential_and_its_evidence_replays_when_given_them(bench):
     key = SigningKey.generate().pem
     bench.word_count(TEXT, CANARY_MAPPER)

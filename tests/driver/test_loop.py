@@ -51,6 +51,7 @@ def states(bench, job_id):
     return [attempt.state for attempt in report(bench.amr, job_id).attempts]
 
 
+@pytest.mark.slow
 def test_a_job_detaches_for_each_wave_and_its_audit_for_each_reroute(bench, driver):
     job_id = submitted(bench, mapper=cheating(MAPPER, "alter"))
     assert detaching(run_tasks, driver, job_id) == 2
@@ -153,6 +154,7 @@ def test_a_blocked_audit_passes_when_it_is_resumed_with_the_way_out(bench, drive
     assert (bench.lines(), states(bench, job_id)) == (count_words(TEXT), ["passed"] * 4)
 
 
+@pytest.mark.slow
 def test_shards_audit_apart_and_finish_reroutes_what_they_found(bench, driver):
     job_id = submitted(bench, mapper=cheating(MAPPER, "drop"))
     run_tasks(driver(), job_id)

@@ -10,6 +10,7 @@ from tests.parity.inputs import data_files, side_files, write_files
 from tests.parity.jobs import JOBS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "why"),
     [

@@ -90,6 +90,7 @@ def test_a_worker_can_be_quarantined_by_hand(bench):
     assert bench.cli("workers", "quarantine", "loacl-0", "--reason", "misspelt").returncode == 2
 
 
+@pytest.mark.slow
 def test_a_caught_worker_gets_none_of_the_tasks_that_are_still_queued(bench):
     slow = "import os, time\ntime.sleep(0.2 * (os.environ['AMR_WORKER'] != 'auditor'))\n"
     bench.word_count(prose(6000), cheating(slow + MAPPER, "alter"))

@@ -225,6 +225,7 @@ def test_a_replay_that_disagrees_with_the_auditor_fails(bench):
         check(bench, Path(url).read_bytes(), replay=True)
 
 
+@pytest.mark.slow
 def test_a_batch_function_on_parquet_is_replayed_from_its_evidence_alone(bench):
     @batch
     def cheat(rows):

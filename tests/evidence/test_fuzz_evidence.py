@@ -14,7 +14,7 @@ from itertools import accumulate, pairwise
 
 import msgspec
 import pytest
-from hypothesis import HealthCheck, event, given, settings
+from hypothesis import HealthCheck, event, example, given, settings
 from hypothesis import strategies as st
 
 from airflow_amr.cli.verify import verify
@@ -183,6 +183,7 @@ def test_a_forgery_gets_past_the_signatures_and_digests(drills, stage):
     st.lists(st.tuples(st.sampled_from([INDEX_NAME, INDEX_NAME, *STATEMENTS]), changes), max_size=2),
     st.booleans(),
 )
+@example("map", None, [], False)  # so that at least one holds
 def test_evidence(drills, stage, file_change, statement_changes, replay):
     forgery = copy.deepcopy(drills.forgeries[stage])
     if file_change and file_change[0] in forgery.files:

@@ -94,6 +94,7 @@ def test_a_job_that_airflow_has_left_is_cleared_after_a_long_wait(bench):
     assert gc(bench, 5) and state(bench, job_id) == "failed"
 
 
+@pytest.mark.slow
 def test_a_blocked_job_expires_and_evidence_and_strangers_stay(bench):
     bench.word_count(prose(600), mapper=cheating(MAPPER, "drop"))
     bench.run(WORD_COUNT)

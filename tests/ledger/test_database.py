@@ -35,6 +35,7 @@ def test_a_mistyped_ledger_url_is_not_quoted(rest):
     assert SECRET not in str(refusal.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sqlite", pytest.param("postgresql", marks=pytest.mark.servers)])
 def test_sixteen_backfill_runs_share_a_new_ledger(tmp_path, request, kind):
     ledger_url = request.getfixturevalue("postgres_url") if kind == "postgresql" else ""

@@ -10,10 +10,11 @@ from contextlib import closing
 
 import pytest
 
+from tests.marks import slow
 from tools.crashes import COPY
 
 
-@pytest.mark.parametrize("lock", ["BEGIN IMMEDIATE", "BEGIN EXCLUSIVE", "BEGIN; SELECT * FROM amr_ledger"])
+@pytest.mark.parametrize("lock", ["BEGIN IMMEDIATE", *slow("BEGIN EXCLUSIVE", "BEGIN; SELECT * FROM amr_ledger")])
 @pytest.mark.parametrize("signalled", [False, True])
 def test_a_locked_ledger_is_waited_for_until_a_signal(bench, lock, signalled):
     bench.write("in.txt", "a\t1\n")

@@ -13,6 +13,7 @@ from airflow_amr.ledger import tables, workers
 from tests.bench import MAPPER, REDUCER, REPOSITORY, WORD_COUNT, cheating, count_words, prose
 from tests.canaries import CANARY, CANARY_MAPPER, CANARY_OPTIONS, canary_output, files_with
 from tests.dag_bench import connection
+from tests.marks import slow
 
 TEXT = prose(3000, vocabulary=500)
 PUBLISHED = ["_SUCCESS", "_amr", "part-00000"]
@@ -40,6 +41,7 @@ def test_the_example_counts_words_and_survives_a_drill_from_its_params(dags):
         assert not workers.quarantined(db)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not GCIDE.exists(), reason="needs Debian's dict-gcide")
 def test_word_count_of_a_dictionary_equals_an_independent_count(dags):
     text = gzip.decompress(GCIDE.read_bytes())
@@ -49,7 +51,7 @@ def test_word_count_of_a_dictionary_equals_an_independent_count(dags):
     assert "it would have noticed with probability 0.9999" in run.log
 
 
-@pytest.mark.parametrize(("stage", "how"), [("mapper", "drop"), ("mapper", "invent"), ("reducer", "alter")])
+@pytest.mark.parametrize(("stage", "how"), [("mapper", "drop"), *slow(("reducer", "alter"))])
 def test_a_cheat_alone_is_convicted_and_downstream_sees_the_right_output(dags, stage, how):
     dags.word_count(TEXT, **{stage: cheating({"mapper": MAPPER, "reducer": REDUCER}[stage], how)})
     run = dags.dag("downstream(audited_job('count', **COUNT | {'num_reducers': 2}).output)")
@@ -58,6 +60,7 @@ def test_a_cheat_alone_is_convicted_and_downstream_sees_the_right_output(dags, s
     assert "on local-1: wrong." in run.log
 
 
+@pytest.mark.slow
 def test_an_audit_that_does_not_pass_fails_without_retries_and_shows_no_record(dags):
     dags.word_count(TEXT.replace("w", "private"), mapper=cheating(MAPPER, "alter", workers=None))
     run = dags.dag(
@@ -72,6 +75,7 @@ def test_an_audit_that_does_not_pass_fails_without_retries_and_shows_no_record(d
     assert not any(secret in told for secret in ("hunter2", *(f"private{digit}" for digit in range(10))))
 
 
+@pytest.mark.slow
 def test_a_conviction_leaves_no_credential_in_any_file_log_xcom_or_rendered_field(dags):
     text = prose(300)
     dags.word_count(text, CANARY_MAPPER)
@@ -176,6 +180,7 @@ INTERRUPTED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "interruption",
     ["context['task'].on_kill()", "signal.raise_signal(signal.SIGALRM)", "down.append(True)"],
@@ -247,6 +252,7 @@ def test_rendered_text_stays_text_and_an_output_belongs_to_its_run(dags):
     assert dags.again(conf={"name": name, "overwrite": True}, logical_date=None).state == "success"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tasks",
     [

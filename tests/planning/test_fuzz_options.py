@@ -1,6 +1,6 @@
 """Whatever is typed, it is refused as a mistake or becomes a request that can be stored."""
 
-import contextlib
+from collections import Counter
 
 import msgspec
 from hypothesis import given, settings
@@ -24,10 +24,20 @@ _values = st.text("-kn r,.019\t'é\udce9", max_size=8) | st.just("9" * 19)
 _word = st.sampled_from(_WORDS) | _values | st.builds("-D{}={}".format, st.sampled_from(_PROPERTIES), _values)
 
 
-@settings(max_examples=1000)
-@given(st.lists(_word, max_size=5), st.booleans())
-def test_options(words, as_text):
-    words = ["-input", "in", "-output", "out", "-mapper", "cat", *words]
-    with contextlib.suppress(UsageError):
-        request = parse(LOCAL, " ".join(words) if as_text else words, files_base="/nowhere", data_base="/nowhere")
-        assert msgspec.json.decode(msgspec.json.encode(request), type=type(request)) == request
+def test_any_options_are_refused_or_survive_being_stored():
+    endings = Counter()
+
+    @settings(max_examples=1000)
+    @given(st.lists(_word, max_size=5), st.booleans())
+    def read(words, as_text):
+        command = ["-input", "in", "-output", "out", "-mapper", "cat", *words]
+        try:
+            request = parse(LOCAL, " ".join(command) if as_text else command, files_base="/no", data_base="/no")
+        except UsageError:
+            endings["refused"] += 1
+        else:
+            assert msgspec.json.decode(msgspec.json.encode(request), type=type(request)) == request
+            endings["accepted"] += any(word.startswith("-") for word in words)
+
+    read()
+    assert min(endings["refused"], endings["accepted"]) >= 10

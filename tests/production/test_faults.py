@@ -36,6 +36,7 @@ def staged_job(bench):
     return job_id
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("megabytes", [1, 12])
 def test_a_full_disk_is_an_outage_that_keeps_the_old_output(bench, megabytes):
     """With 1 MB the workers run out of room, and with 12 MB only the publisher's disk is full."""
@@ -157,6 +158,7 @@ def test_postgresql_going_away_mid_job_is_an_outage_that_shows_no_password(tmp_p
                 assert [attempt.state for attempt in report(bench.amr, job_id).attempts] == ["passed"] * 4
 
 
+@pytest.mark.slow
 def test_a_hung_program_is_killed_and_named(bench):
     bench.word_count(TEXT, "import time\ntime.sleep(3600)\n")
     with pytest.raises(ProgramError, match=r"neither read nor wrote for 0\.3 seconds"):

@@ -46,7 +46,7 @@ def functions(request):
 
 def verify(bench, *arguments):
     done = bench.cli("verify", *arguments, "--key", "auditor.pub")
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, " verifies" in done.stdout) == (0, True), done.stderr
 
 
 def sources_of_be(bench, output):

@@ -13,6 +13,8 @@ import pytest
 
 from airflow_amr.evidence import INDEX_NAME
 
+pytestmark = pytest.mark.slow
+
 MEMORY_CAP, CPU_CAP_SECONDS = 1 << 30, 30
 PIECE, PIECES = b"a" * (4 << 20), 16_384  # 64 GiB, which could not even be read within the caps
 COMPRESSORS = {

@@ -3,9 +3,12 @@
 import json
 import shlex
 
+import pytest
+
 from tests.bench import Bench
 
 
+@pytest.mark.slow
 def test_many_small_files_into_many_reducers(bench):
     """benchmarks/scale.py does this with 10,000 files, and with 1,000 maps by 100 reducers."""
     for number in range(100):
@@ -15,6 +18,7 @@ def test_many_small_files_into_many_reducers(bench):
     assert bench.lines() == sorted(b"key%d\t%d" % (number % 37, number) for number in range(100))
 
 
+@pytest.mark.slow
 def test_a_line_of_100_megabytes(bench):
     lines = [b"a\t1", b"long\t" + b"x" * 10**8, b"z\t2"]
     bench.write("in.txt", b"\n".join(lines))

@@ -15,6 +15,7 @@ from airflow_amr.provenance.column_file import ColumnFile
 from airflow_amr.storage.filesystems import LOCAL
 from airflow_amr.tracing import Tracer
 from tests import bench as bench_module
+from tests.marks import seeds
 from tests.provenance import programs
 
 PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress}
@@ -120,7 +121,7 @@ def small_sorts(monkeypatch):
     monkeypatch.setattr(bench_module, "read_command", read_command)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", seeds(range(8), quick=[0, 4]))
 def test_stored_spans_give_the_oracles_answers(small_blocks, small_sorts, bench, tracer, seed):
     workflow = Workflow(bench, seed, wide=False)
     sources = check_backward(workflow, tracer)
@@ -136,7 +137,7 @@ def test_stored_spans_give_the_oracles_answers(small_blocks, small_sorts, bench,
         assert reached & workflow.first_inputs.keys() == expected
 
 
-@pytest.mark.parametrize("seed", range(100, 103))
+@pytest.mark.parametrize("seed", seeds(range(100, 103), quick=[100]))
 def test_wide_spans_give_supersets_and_then_the_oracles_answers(small_blocks, small_sorts, bench, tracer, seed):
     workflow, without_code = Workflow(bench, seed, wide=True), Tracer(bench.amr, refine_seconds=0)
     lines = [line for output in workflow.outputs for line in workflow.published(tracer, output)]

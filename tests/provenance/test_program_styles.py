@@ -5,6 +5,7 @@ import json
 import pytest
 
 from airflow_amr.model.verdict import Policy
+from tests.marks import slow
 from tests.parity.inputs import data_files, side_files, write_files
 from tests.parity.jobs import JOBS
 
@@ -41,7 +42,7 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("name", ["join", *slow(*(name for name in SOURCES if name != "join"))])
 def test_the_sources_of_a_line(bench, name):
     must_be_exact, sources_of = SOURCES[name]
     write_files(bench.folder, side_files() | data_files())

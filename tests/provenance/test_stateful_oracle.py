@@ -15,6 +15,7 @@ import pytest
 
 from airflow_amr.model.verdict import Policy
 from airflow_amr.provenance import replay_scheduler
+from tests.marks import seeds
 
 
 def rows(lines, keys):
@@ -106,7 +107,7 @@ def run_job(bench, draw, inputs, output):
     return command, parts, made_from
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ORACLE_SEEDS", "12"))))
+@pytest.mark.parametrize("seed", seeds(range(int(os.environ.get("ORACLE_SEEDS", "12"))), quick=[1, 2, 3, 8]))
 def test_an_answer_holds_the_truth_and_is_exact_only_if_it_is_the_truth(bench, tracer, monkeypatch, seed):
     if seed % 2:
         monkeypatch.setattr(replay_scheduler, "_SMALL_JOB_BYTES", 0)

@@ -239,7 +239,7 @@ def test_provenance_on_a_third_partys_storage(tmp_path):
         bench.run(SECOND)
         assert {path.name for path in (tmp_path / "out/_amr").iterdir()} == {"manifest.json", "statements.jsonl"}
         bench.run(WORD_COUNT, overwrite=True)
-        assert all("/audit/" in each.url for each in collect(bench.amr, 0, dry_run=False))
+        assert {"/audit/" in each.url for each in collect(bench.amr, 0, dry_run=False)} == {True}
         assert numbers(trace(tmp_path / "second", pattern="^fox", settings=bench.amr.settings)) == [1, 2]
 
         shutil.rmtree(tmp_path / "second")

@@ -118,6 +118,7 @@ def test_scratch_files_are_no_side_effect(bench):
     assert bench.run("-input in.txt -output out -files run.sh -mapper run.sh -reducer NONE").published
 
 
+@pytest.mark.slow
 def test_printing_the_time_is_unverifiable_with_the_lines_and_the_way_out(bench):
     bench.write("in.txt", "\n")
     # Within one second, a whole replay of `date` would rightly agree with the worker.
@@ -158,6 +159,7 @@ def test_a_deadline_that_passes_during_the_job_convicts_nobody(bench):
     assert_nobody_is_convicted(bench, ended)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mapper",
     [UNREPEATABLE["set"], UNREPEATABLE["coin"], PARALLEL_SUM.format(printed="total")],

@@ -5,9 +5,10 @@ import json
 import re
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import nullcontext
 from pathlib import Path
 
+import pytest
 import requests
 
 from airflow_amr.model.errors import ProgramError
@@ -34,7 +35,7 @@ def run_jobs(bench):
     copy, reports = "-files copy.py -mapper 'python3 copy.py' -numReduceTasks 0", {}
 
     def run(dag_id, task_id, command, **options):
-        with suppress(ProgramError):
+        with pytest.raises(ProgramError) if "crash" in task_id else nullcontext():
             bench.run(f"-D mapreduce.job.maps=2 {command}", owner=Owner(dag_id, task_id, "run+1:a"), **options)
         reports[task_id] = bench.last_report()
 

@@ -141,7 +141,7 @@ def test_a_movie_rating_is_clicked_through_to_its_tweets_and_back(demo, page, fr
     expect(frame.locator(".badge")).to_contain_text("Exact")
     tweets = [text.strip() for text in frame.locator("a.record").all_text_contents()]
     assert set(tweets) <= set((demo.folder / "amr/movies/synthetic/tweets.txt").read_text().splitlines())
-    assert all("eclipse" in tweet.lower() for tweet in tweets)
+    assert {"eclipse" in tweet.lower() for tweet in tweets} == {True}
 
     frame.get_by_role("link", name="Copy link").click()
     expect(frame.get_by_role("link", name="Copied")).to_be_visible()

@@ -1,6 +1,6 @@
 """Reduces that stand by: what their containers do, and when the engine uses or ends them."""
 
-from contextlib import suppress
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pyarrow as pa
@@ -112,7 +112,8 @@ def test_any_other_wave_ends_the_standby_and_is_started_by_itself(engine, record
         "only some": {"orders": reduces.orders[1:]},
         "one host": {"on": "b"},
     }
-    with suppress(OutageError):  # these records have no node to start it on
+    # These records have no node to start it on. That ends a wave for one host, and is an outage for any other.
+    with nullcontext() if change == "one host" else pytest.raises(OutageError):
         engine().submit(replace(reduces, **changes.get(change, {})))
     assert (records.application.state, standby.is_handed_over(LOCAL, reduces.orders)) == ("KILLED", False)
 

@@ -23,5 +23,5 @@ def sources(bench, line, *options, **arguments):
     done = bench.cli("trace", line, "--json", *options, **arguments)
     assert done.returncode == 0, done.stderr
     records = list(map(json.loads, done.stdout.splitlines()))
-    assert all(record["exact"] for record in records)
+    assert {record["exact"] for record in records} == {True}
     return records

@@ -65,6 +65,7 @@ def test_word_count_gives_the_scripts_parts_with_sampled_audits_and_exact_traces
         assert [record["line"] for record in sources(bench, f"out/part-00000:{number}")] == expected
 
 
+@pytest.mark.slow
 def test_a_worker_that_cheats_inside_a_batch_function_is_convicted(bench):
     @batch
     def cheat(rows):
@@ -82,7 +83,7 @@ def test_a_group_may_be_larger_than_a_chunk(bench, reducer):
     bench.write("in.txt", text := "a b\n" + "hot hot hot hot z\n" * 100_000 + "y\n")
     report = run(bench, "-input in.txt -output out", mapper=batch_words, reducer=reducer)
     assert bench.lines() == count_words(text)
-    assert all(exact for _, _, exact in findings(report))
+    assert {exact for _, _, exact in findings(report)} == {True}
 
 
 def test_types_reach_the_reducer_and_the_part_is_plain_text(bench):
@@ -158,6 +159,7 @@ def test_a_batch_function_can_use_pandas_but_does_not_pay_for_it_otherwise(bench
     assert bench.lines() == [b"a\tfalse"]
 
 
+@pytest.mark.slow
 def test_a_generator_runs_without_numpy_and_may_yield_more_than_a_chunk(bench):
     def mapper(_, line):
         import sys

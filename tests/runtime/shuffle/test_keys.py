@@ -119,6 +119,7 @@ def test_key_field_partitioner_equals_its_twin(keys, separator, chosen, reducers
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rules", [KeyRules(), KeyRules("key-field", partition_by=(KeyField(2), KeyField(1, 1, 1)))])
 def test_keys_longer_than_a_block_of_the_hash(rules):
     keys = [b"a\tb", b"xyz\t" * 50_000, b"", b"q" * (65_536 - 200_003 % 65_536), b"c\td"]
