@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(if $(MEASURE),$(BIN)/python -m tools.measure )$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test lint ui cluster cluster-stop hadoop-answers bench
+.PHONY: demo test test-all coverage lint ui cluster cluster-stop hadoop-answers bench
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -13,7 +14,14 @@ demo: $(VENV)/installed
 	$(BIN)/python -m tools.demo
 
 test: $(VENV)/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(TESTS)
+	$(PYTEST) $(or $(TESTS),-m 'not (slow or servers or cluster or install)')
+
+test-all: test
+	$(PYTEST) -m '(slow or servers) and not (cluster or install)'
+
+# The shim runs in the user's interpreter, or in one without site-packages, where coverage.py cannot follow.
+coverage: $(VENV)/installed
+	$(BIN)/coverage report $$(find airflow_amr -name '*.py' -not -path '*/shim/*')
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
