@@ -49,6 +49,7 @@ __all__ = [
     "Matches",
     "Note",
     "Record",
+    "Settings",
     "Trace",
     "Tracer",
     "WithheldError",

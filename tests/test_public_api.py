@@ -19,7 +19,7 @@ PUBLIC = {
     "airflow_amr.hooks": {"AmrHook"},
     "airflow_amr.functions": {"batch"},
     "airflow_amr.tracing": {
-        *("trace", "export", "Tracer", "Trace", "Record", "Note", "Context"),
+        *("trace", "export", "Tracer", "Settings", "Trace", "Record", "Note", "Context"),
         *("File", "FileId", "JobInfo", "Matches", "WithheldError"),
     },
     "airflow_amr.replay.confine": {"why_not"},

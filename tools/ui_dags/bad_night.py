@@ -5,7 +5,7 @@ It reads the tweets that movie_ratings makes, so run that first.
 
 from airflow.sdk import DAG, task
 
-from airflow_amr.operators.audit import audited_job
+from airflow_amr.operators import audited_job
 
 with DAG("bad_night", schedule=None, doc_md=__doc__, tags=["amr"]):
     count = audited_job(
