@@ -53,7 +53,7 @@ def test_a_job_whose_last_host_dies_fails_and_says_so(bench, gate, kill_node):
     bench.quarantine("node1", "node2")
     job_id = start(bench, gate.before(MAPPER))
     kill_node("node3")
-    with pytest.raises(AuditError, match=r"No worker is left.*quarantined: node1, node2"):
+    with pytest.raises(AuditError, match=r"No worker is left.*in quarantine: node1, node2"):
         finish(bench.amr, job_id)
     assert "No host is left" in report(bench.amr, job_id).attempts[0].reason
     wait_for(lambda: [application["state"] for application in bench.applications()] == ["KILLED"])
