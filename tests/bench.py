@@ -6,7 +6,10 @@ import secrets
 import subprocess
 import textwrap
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from airflow_amr.driver.loop import finish
 from airflow_amr.driver.report import report
@@ -50,6 +53,12 @@ def cheating(program, how, workers=("local-1",)):
                 builtins.print(each)
     """
     return textwrap.dedent(prelude) + program
+
+
+def has_ended(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 class Bench:

@@ -165,10 +165,7 @@ class ShuffleScan:
 
     def __init__(self, storage: Storage, job: Job, result: Result, sampled: ClaimedRows, scratch: Path) -> None:
         rows, self._recipe, self._sampled = result.receipt.rows, job.recipe, sampled
-        require(
-            rows <= min(MAX_ROWS, sum(blob.size for blob in result.receipt.output)),
-            "it claims more lines than its files can hold",
-        )
+        require(rows <= min(MAX_ROWS, result.receipt.output_size), "it claims more lines than its files can hold")
         self.numbers = ScratchColumn(scratch)
         self.partition_starts = [0]
         self._flags = scratch_zeros(scratch, rows, np.uint8)

@@ -231,11 +231,11 @@ def _follow(
 def _decide(job: TrackedJob, policy: Policy | None, auditing: bool) -> tuple[Decision, frozenset[str]]:
     with job.amr.ledger.reading() as db:
         job.check_held(db)
-        untrusted = workers.untrusted(db)
-    quarantined = frozenset(name for name, standing in untrusted.items() if standing == "quarantined")
+        standings = workers.standings(db).items()
+    quarantined = frozenset(name for name, standing in standings if standing == "quarantined")
+    suspects = frozenset(name for name, standing in standings if standing == "suspect")
     limit = job.plan.job.recipe.max_attempts
     drill = None if any(wave.on and not wave.trial for wave in job.waves.values()) else job.plan.job.drill
-    suspects = frozenset(untrusted) - quarantined
     situation = Situation(job.attempts, job.reduce_inputs, policy, auditing, quarantined, limit, drill, suspects)
     return decide(situation), quarantined
 

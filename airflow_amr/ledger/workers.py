@@ -43,10 +43,6 @@ def quarantined(db: Connection) -> frozenset[str]:
     return frozenset(name for name, standing in standings(db).items() if standing == "quarantined")
 
 
-def untrusted(db: Connection) -> dict[str, Standing]:
-    return {name: standing for name, standing in standings(db).items() if standing != "trusted"}
-
-
 def set_standing(db: Connection, worker: str, standing: Standing, actor: str, reason: str, job_id: str = "") -> None:
     now = time.time()
     db.execute(workers.delete().where(workers.c.name == worker))

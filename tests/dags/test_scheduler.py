@@ -6,7 +6,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import requests
 from sqlalchemy import URL
@@ -16,7 +15,7 @@ from airflow_amr.driver.report import report
 from airflow_amr.model.errors import UsageError
 from airflow_amr.slice import Settings, Slice
 from airflow_amr.support.signing import SigningKey
-from tests.bench import MAPPER, WORD_COUNT, Bench, cheating, count_words, prose
+from tests.bench import MAPPER, WORD_COUNT, Bench, cheating, count_words, has_ended, prose
 from tests.dag_bench import connection, write_dag
 from tools import postgres
 from tools.airflow_home import AirflowHome, wait_until
@@ -102,12 +101,6 @@ def received(listener):
         while True:
             lines += listener.recv(65536).decode().split()
     return lines
-
-
-def has_ended(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_a_cheat_is_replaced_and_told_of_once_though_the_audit_is_cleared(real):

@@ -1,6 +1,5 @@
 """What airflow_amr/engines/__init__.py asks of every engine. Each has a test class that inherits these."""
 
-import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -9,7 +8,7 @@ from airflow_amr.driver.tracking import TrackedJob
 from airflow_amr.engines import Wave
 from airflow_amr.model.job import Order
 from airflow_amr.slice import Slice
-from tests.bench import MAPPER, prose
+from tests.bench import MAPPER, has_ended, prose
 from tests.engines.gate import Gate, wait_for
 
 FAILS_ONCE = "import os\nassert os.environ['mapreduce_task_partition'] != '1'\n"
@@ -75,7 +74,7 @@ class EngineContract:
             killer.kill("19700101000000-0")
             assert not killer.poll(wave).done
             killer.kill(wave.job_id)
-        wait_for(lambda: _has_ended(waiting[worker]))
+        wait_for(lambda: has_ended(waiting[worker]))
         assert not engine.attach(wave) or not any(each.receipt for each in end_of(engine, wave).ended)
 
     def test_a_worker_that_is_taken_off_a_live_wave_starts_no_more_of_its_tasks(self, bench, gate):
@@ -89,10 +88,3 @@ class EngineContract:
         assert len(ended) == 9
         assert [each.worker for each in ended if each.receipt].count(worker) == 1
         assert all(each.worker == worker and each.reason for each in ended if not each.receipt)
-
-
-def _has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True

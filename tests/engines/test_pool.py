@@ -11,7 +11,7 @@ from airflow_amr.engines.pool import ProcessPool
 from airflow_amr.model.errors import OutageError, UsageError
 from airflow_amr.model.value import Value
 from airflow_amr.storage.filesystems import LOCAL
-from tests.bench import REPOSITORY
+from tests.bench import REPOSITORY, has_ended
 
 
 class Wish(Value):
@@ -49,13 +49,6 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_process_is_used_again_but_a_worker_never_becomes_an_auditor(pool):

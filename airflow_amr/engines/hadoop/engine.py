@@ -67,11 +67,19 @@ class HadoopEngine(Engine):
     def _yarn(self) -> Yarn:
         return Yarn(self._site, self._cluster.user or filesystems.login_user(), self._cluster.ca_bundle)
 
-    def default_filesystem(self) -> str:
+    @cached_property
+    def _filesystem(self) -> str:
         return default_filesystem(self._cluster)
 
-    def working_folder(self) -> str:
+    @cached_property
+    def _home_folder(self) -> str:
         return home_folder(self._cluster)
+
+    def default_filesystem(self) -> str:
+        return self._filesystem
+
+    def working_folder(self) -> str:
+        return self._home_folder
 
     def root(self) -> str:
         return self.locate(self.settings.root or "amr", self.working_folder())
@@ -241,7 +249,7 @@ class HadoopEngine(Engine):
     def _clear_staging(self, application: Application) -> None:
         """A killed master leaves its staging folder, with the orders in it. Only the submitter may remove that."""
         base = self._site.get("yarn.app.mapreduce.am.staging-dir", "/tmp/hadoop-yarn/staging")
-        base = default_filesystem(self._cluster) + base if base.startswith("/") else base
+        base = self._filesystem + base if base.startswith("/") else base
         with suppress(OSError, UsageError):
             self._storage.remove(f"{base}/{application.user}/.staging/{application.job}")
 

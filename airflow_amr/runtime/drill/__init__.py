@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from numpy.random import Generator
 
 from airflow_amr.model.job import Drill, Job, Order
-from airflow_amr.model.receipt import Reading, Receipt, Result, StageReceipt, file_name
+from airflow_amr.model.receipt import Reading, Receipt, Result, StageReceipt
 from airflow_amr.model.value import Stage, value_digest
 from airflow_amr.runtime.inputs import Feed, GroupInput, StageInput
 from airflow_amr.runtime.program.run import ProgramRun
@@ -279,7 +279,7 @@ class CheatingSteps(WorkerSteps):
         for name in [each.output_name for each in receipt.stages if each.stage == self._drill.target]:
             url = f"{self.order.folder}/{name}"
             if self._swapped:
-                self._put(self.scratch / file_name(self._swapped.receipt.output), name)
+                self._put(self.scratch / self._swapped.receipt.output_name, name)
             if self._how == "hostile-path":
                 self.storage.rename(url, f"{url}.moved")
                 if filesystems.is_local(url):
